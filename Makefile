@@ -1,0 +1,66 @@
+PYTHON ?= python3
+VENV ?= .venv
+BENCH_VENV ?= .venv-bench
+# The django.tasks peers need Django 6, and so Python 3.12.
+BENCH_PYTHON ?= $(shell for python in $(PYTHON) python3.14 python3.13 python3.12 \
+	$$(ls -dr "$$(pyenv root 2>/dev/null)"/versions/3.*/bin/python 2>/dev/null); do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
+	&& echo $$python && break; done)
+
+BIN = $(VENV)/bin
+HAS = $(VENV)/.has
+PYTEST = $(BIN)/pytest -n auto -m "not browser"
+DRIVER = $(if $(filter postgres%,$(DATABASE_URL)),$(HAS)-postgres) \
+	$(if $(filter mysql%,$(DATABASE_URL)),$(HAS)-mysql)
+with_server = $(if $(DATABASE_URL),,$(BIN)/python -m tests.servers $(1) --)
+
+.PHONY: test test-postgres test-mysql test-browser lint chaos demo bench
+.NOTPARALLEL:
+
+test: $(HAS)-test
+	env -u DATABASE_URL $(PYTEST)
+
+test-postgres: $(HAS)-test $(HAS)-postgres
+	$(call with_server,postgres) $(PYTEST)
+
+test-mysql: $(HAS)-test $(HAS)-mysql
+	$(call with_server,mariadb) $(PYTEST)
+
+test-browser: $(HAS)-test $(HAS)-browser
+	$(BIN)/pytest -m browser
+
+lint: $(HAS)-test $(HAS)-lint $(HAS)-postgres $(HAS)-mysql
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python testproject/manage.py makemigrations --check --dry-run
+
+chaos: $(HAS)-test $(DRIVER)
+	$(BIN)/python -m tests.chaos --jobs 100000
+
+demo: $(HAS)-package
+	@$(BIN)/python testproject/manage.py demo
+
+bench: $(BENCH_VENV)/.has-peers
+	$(BENCH_VENV)/bin/python -m benchmarks --chart docs/benchmark.svg
+
+$(HAS)-package: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q "pip>=25.1"
+	$(BIN)/python -m pip install -q -e ".[prometheus,tasks]"
+	@touch $@
+
+$(HAS)-test $(HAS)-lint $(HAS)-browser: $(HAS)-%: $(HAS)-package
+	$(BIN)/python -m pip install -q --group $*
+	@touch $@
+
+$(HAS)-postgres $(HAS)-mysql: $(HAS)-%: $(HAS)-package
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	@touch $@
+
+$(BENCH_VENV)/.has-peers: pyproject.toml benchmarks/requirements.txt
+	$(or $(BENCH_PYTHON),$(error Set BENCH_PYTHON to Python 3.12 or newer)) -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/pip install -q -e ".[mysql,postgres]" -r benchmarks/requirements.txt
+	$(BENCH_VENV)/bin/pip install -q "honker>=0.5" || echo "Going on without honker."
+	@touch $@
