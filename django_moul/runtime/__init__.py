@@ -1,0 +1,64 @@
+"""Structured concurrency on asyncio. Provisional: names and behaviour may still change."""
+
+from sys import platform
+
+from .cancellation import Fn, handle_cancellation, is_being_cancelled
+from .clock import Timer, now, pause, sleep
+from .combinators import all, any
+from .deadlock import SourceLoc, set_deadlock_handler
+from .errors import (
+    BreakFromSpawnLoop,
+    QueueAlreadyClosed,
+    TimerCancelled,
+    WaitedTaskAlreadyCancelled,
+)
+from .group import TaskGroup, with_task_group
+from .lazy import Lazy
+from .locks import Cond, Mutex, Semaphore
+from .queues import Blocking, DiscardLatest, DiscardOldest, Queue, QueueKind, Unbounded
+from .retrying import ExponentialDelay, FixedDelay, Immediate, RetryMethod, retry
+from .runner import run, set_external_event_loop
+from .task import Task, protect_from_cancel
+from .timeouts import with_timeout, with_timeout_opt
+
+__all__ = [
+    "Blocking",
+    "BreakFromSpawnLoop",
+    "Cond",
+    "DiscardLatest",
+    "DiscardOldest",
+    "ExponentialDelay",
+    "FixedDelay",
+    "Fn",
+    "Immediate",
+    "Lazy",
+    "Mutex",
+    "Queue",
+    "QueueAlreadyClosed",
+    "QueueKind",
+    "RetryMethod",
+    "Semaphore",
+    "SourceLoc",
+    "Task",
+    "TaskGroup",
+    "Timer",
+    "TimerCancelled",
+    "Unbounded",
+    "WaitedTaskAlreadyCancelled",
+    "all",
+    "any",
+    "handle_cancellation",
+    "is_being_cancelled",
+    "now",
+    "pause",
+    "platform",
+    "protect_from_cancel",
+    "retry",
+    "run",
+    "set_deadlock_handler",
+    "set_external_event_loop",
+    "sleep",
+    "with_task_group",
+    "with_timeout",
+    "with_timeout_opt",
+]

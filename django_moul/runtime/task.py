@@ -1,0 +1,122 @@
+"""One running function: its outcome, and the handle that cancels it."""
+
+import asyncio
+from collections.abc import Callable
+from contextvars import Context, copy_context
+from types import TracebackType
+from typing import Any, Generic, TypeVar, overload
+
+from .cancellation import Cancellation, Fn, Interruption
+from .deadlock import note_spawn
+from .errors import WaitedTaskAlreadyCancelled, reraise
+from .waiting import Latch
+
+__all__ = ["Task", "outcome", "outlast", "protect_from_cancel"]
+
+T = TypeVar("T")
+D = TypeVar("D")
+
+
+class Task(Generic[T]):
+    """A handle on a spawned function. Get one from `TaskGroup.spawn`."""
+
+    __slots__ = ("__weakref__", "_cancellation", "_ended", "_error", "_on_end", "_trace", "_value")
+
+    _value: T
+    _trace: TracebackType | None
+
+    def __init__(
+        self,
+        f: Fn[T],
+        on_end: Callable[["Task[Any]", BaseException | None], None] | None = None,
+        name: str | None = None,
+        context: Context | None = None,
+    ) -> None:
+        self._cancellation = Cancellation()
+        self._ended = Latch()
+        self._error: BaseException | None = None
+        self._on_end = on_end
+        # Not create_task: an eager task factory would run `f` before its group knows of it.
+        task = asyncio.Task(self._run(f), name=name, context=context)
+        task.add_done_callback(self._end)
+        note_spawn(task)
+
+    @property
+    def done(self) -> bool:
+        """Whether the task has ended, in any way."""
+        return self._ended.is_set
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the task has ended by cancellation, with neither a value nor an error."""
+        return self.done and self._error is None and not hasattr(self, "_value")
+
+    async def wait(self) -> T:
+        """Return the task's value or raise its error, once it has ended."""
+        await self._ended.wait()
+        return self._result()
+
+    @overload
+    def try_wait(self) -> T | None: ...
+    @overload
+    def try_wait(self, default: D) -> T | D: ...
+    def try_wait(self, default: object = None) -> object:
+        """Like `wait`, but return `default` if the task is still running."""
+        return self._result() if self.done else default
+
+    def cancel(self, *, grace: float = 0) -> None:
+        """Cancel the task now, and at every suspension once `grace` seconds have passed.
+
+        A later call can shorten the grace, but not extend it.
+        """
+        if not self.done:
+            self._cancellation.request(grace)
+
+    async def _run(self, f: Fn[T]) -> None:
+        self._cancellation.start()
+        try:
+            self._value = await f()
+        except asyncio.CancelledError:
+            pass
+        except BaseException as error:  # asyncio would let SystemExit stop the whole loop.
+            self._error, self._trace = error, error.__traceback__
+
+    def _end(self, _: object) -> None:
+        self._cancellation.end()
+        self._ended.set()
+        if self._on_end is not None:
+            self._on_end(self, self._error)
+
+    def _result(self) -> T:
+        if self._error is not None:
+            reraise(self._error.with_traceback(self._trace))
+        if self.cancelled:
+            raise WaitedTaskAlreadyCancelled("The task was cancelled before it had a result.")
+        return self._value
+
+
+async def outlast(task: Task[Any], *, relay: bool, timed: bool = False) -> Interruption | None:
+    """Wait for `task` to end. With `relay`, cancelling the caller cancels it too."""
+    cancel = task._cancellation.request if relay else None
+    return await task._ended.outlast(cancel, timed=timed)
+
+
+def outcome(task: Task[T], interruption: Interruption | None) -> T:
+    """End as `task` ended. Its value or error goes ahead of the caller's own cancellation."""
+    if task.cancelled:
+        raise interruption.error if interruption else asyncio.CancelledError()
+    if interruption:
+        interruption.postpone()
+    return task._result()
+
+
+async def protect_from_cancel(f: Fn[T]) -> T:
+    """Run `f` to its end. A cancellation that arrives meanwhile lands on the next suspension."""
+    # Only a task of its own tells an asyncio.timeout inside `f`, which must fire, from one
+    # around it, which must not.
+    context = copy_context()
+    task = Task(f, context=context)
+    interruption = await outlast(task, relay=False)
+    for variable, value in context.items():
+        variable.set(value)
+    return outcome(task, interruption)
