@@ -1,0 +1,8 @@
+"""One module for each job queue, set up for the current trial. It has:
+
+enqueue(numbers)    enqueue one job for each number, with a commit for each
+work(), COMMANDS    either run one worker until it is killed, or list its `python -m` commands
+setup()             optional: prepare the database
+bulk(numbers)       optional: the queue's bulk interface
+prefill(numbers)    optional: a quick way to build a backlog, where `bulk` does not serve
+"""

@@ -1,0 +1,21 @@
+"""Celery on Redis with no result backend, as a reference."""
+
+from celery import Celery
+
+from benchmarks.handlers import handle, trial
+
+TUNED = ["--pool=solo", "--prefetch-multiplier=128", "--without-heartbeat"]
+
+app = Celery(broker=trial.url)
+app.conf.task_default_queue = trial.directory  # Trials share one Redis.
+job = app.task(name="job")(handle)
+
+
+def enqueue(numbers: range) -> None:
+    for number in numbers:
+        job.delay(number)
+
+
+def work() -> None:
+    flags = TUNED if trial.tuned else ["--concurrency=1"]
+    app.worker_main(["worker", "--without-mingle", "--without-gossip", *flags])

@@ -1,0 +1,28 @@
+"""Django's stock database settings or, for a tuned trial, the fastest that are still safe."""
+
+import dj_database_url
+
+from benchmarks.trial import current
+
+trial = current()
+
+SECRET_KEY = "benchmark"
+INSTALLED_APPS = ["django.contrib.contenttypes", "django.contrib.auth", "benchmarks"]
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+DATABASES = {"default": dj_database_url.parse(trial.url, conn_max_age=None if trial.tuned else 0)}
+
+if trial.tuned and trial.db == "sqlite":
+    DATABASES["default"]["OPTIONS"] = {
+        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
+        "transaction_mode": "IMMEDIATE",
+        "timeout": 20,
+    }
+
+if trial.peer == "django_tasks_db":
+    INSTALLED_APPS += ["django_tasks_db"]
+    TASKS = {"default": {"BACKEND": "django_tasks_db.DatabaseBackend"}}
+elif trial.peer.startswith("moul"):
+    INSTALLED_APPS += ["django_moul"]
+    MOUL = {"IMPORTS": [f"benchmarks.peers.{trial.peer}"]}
+    if trial.peer == "moul_tasks":
+        TASKS = {"default": {"BACKEND": "django_moul.backend.MoulBackend"}}
