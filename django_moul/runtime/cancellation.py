@@ -20,9 +20,10 @@ T = TypeVar("T")
 D = TypeVar("D")
 Fn: TypeAlias = Callable[[], Awaitable[T]]
 
-# Some code, such as asyncio.TaskGroup, waits again each time it is cancelled. Cancelling that on
-# every turn of the loop would spin the CPU, so only the first repeats are immediate.
-_IMMEDIATE_REPEATS = 32
+# Libraries yield to the loop as they clean up. Cancelled there, httpx leaks its connection.
+_TURNS_BETWEEN_REPEATS = 16
+# asyncio.TaskGroup waits again each time it is cancelled, so endless prompt repeats would spin.
+_PROMPT_REPEATS = 16
 _REPEAT_INTERVAL = 0.01
 
 states: dict[asyncio.Task[Any], "Cancellation"] = {}
@@ -71,8 +72,9 @@ class Cancellation:
             self._unschedule()
 
     def unmute(self) -> None:
-        self._muted = False
-        self.renew()
+        if self._muted:
+            self._muted = False
+            self._repeat()
 
     def renew(self) -> None:
         if self.sticky and not self._muted:
@@ -90,15 +92,22 @@ class Cancellation:
             self._unschedule()
             self.next_delivery = self._task.get_loop().call_at(self.deadline, self.request, 0)
 
-    def _insist(self, repeats: int = 0) -> None:
-        self._unschedule()
-        if self._task is None or not self._task.cancel():
+    def _insist(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            self._unschedule()
+            self._repeat()
+
+    def _repeat(self, turn: int = 0) -> None:
+        if self._task is None:
             return
+        if turn and turn % _TURNS_BETWEEN_REPEATS == 0:
+            self._task.cancel()
         loop = self._task.get_loop()
-        if repeats < _IMMEDIATE_REPEATS:
-            self.next_delivery = loop.call_soon(self._insist, repeats + 1)
+        if turn < _TURNS_BETWEEN_REPEATS * _PROMPT_REPEATS:
+            self.next_delivery = loop.call_soon(self._repeat, turn + 1)
         else:
-            self.next_delivery = loop.call_later(_REPEAT_INTERVAL, self._insist, repeats)
+            self.next_delivery = loop.call_later(_REPEAT_INTERVAL, self._repeat, turn)
 
     def _unschedule(self) -> None:
         if self.next_delivery is not None:

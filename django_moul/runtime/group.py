@@ -1,13 +1,12 @@
 """Task groups: no task outlives the call that opened its group."""
 
-from asyncio import CancelledError
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeVar
 
 from . import retrying
-from .cancellation import Fn, is_being_cancelled
+from .cancellation import Fn
 from .clock import pause
 from .errors import BreakFromSpawnLoop, chain, reraise
 from .task import Task, protect_from_cancel
@@ -106,8 +105,7 @@ class TaskGroup:
     async def return_immediately(self) -> None:
         """Cancel every child, the caller included if it is one, and let the group succeed."""
         self._stop()
-        if is_being_cancelled():
-            raise CancelledError
+        await pause()
 
     def _child_ended(self, task: Task[Any], error: BaseException | None) -> None:
         no_wait, allow_failure = self._children.pop(task)

@@ -34,6 +34,8 @@ def pytest_pyfunc_call(pyfuncitem):
     loop, unhandled = fixtures["loop"], []
     loop.set_exception_handler(lambda _, context: unhandled.append(context))
     arguments = {name: fixtures[name] for name in inspect.signature(test).parameters}
+    if getattr(pyfuncitem.module, "REAL_TIME", False):
+        loop.call_later(30, loop.stop)  # uvloop swallows the error that pytest-timeout raises.
     loop.run_until_complete(test(**arguments))
     assert not asyncio.all_tasks(loop)
     assert not unhandled

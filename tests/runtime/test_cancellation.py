@@ -48,8 +48,10 @@ async def test_try_wait_gives_nothing_then_the_value_or_the_error():
     await rt.with_task_group(body)
 
 
-@pytest.mark.parametrize(("sleep", "times"), [(rt.sleep, 100), (asyncio.sleep, 10)])
-@pytest.mark.parametrize("seconds", [0, FOREVER])
+@pytest.mark.parametrize(
+    ("sleep", "seconds", "times"),
+    [(rt.sleep, 0, 100), (rt.sleep, FOREVER, 100), (asyncio.sleep, FOREVER, 10)],
+)
 async def test_caught_cancellation_returns_at_every_suspension(log, sleep, times, seconds):
     async def stubborn():
         await rt.handle_cancellation(after(FOREVER))
@@ -193,6 +195,22 @@ async def test_second_cancel_can_only_shorten_the_grace(log, nest, grace, ends_a
 
     await rt.with_task_group(body)
     assert log == [("cut short", ends_at)]
+
+
+@nestings
+async def test_library_cleanup_that_only_yields_needs_no_grace(log, nest):
+    async def child():
+        try:
+            await nest(after(FOREVER))()
+        finally:
+            for _ in range(10):
+                await asyncio.sleep(0)
+            log.append("closed")
+            while True:
+                await asyncio.sleep(0)
+
+    assert (await cancel_after(1, child)).cancelled
+    assert log == ["closed"]
 
 
 async def test_grace_applies_to_a_task_that_has_not_started(log):

@@ -122,7 +122,7 @@ async def test_slow_cleanup_in_an_asyncio_task_group_does_not_spin(loop):
 
     assert (await cancel_after(1, child)).cancelled
     assert clock() == 2
-    assert loop.callbacks_scheduled < 400
+    assert loop.callbacks_scheduled < 700
 
 
 @pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="needs Python 3.12")
