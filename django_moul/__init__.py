@@ -1,0 +1,65 @@
+"""Background jobs for Django, kept in the project's own database."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from django_moul.exceptions import (
+    Discard,
+    DuplicateJob,
+    InvalidJob,
+    MoulError,
+    NoResult,
+    Snooze,
+    UnknownWorker,
+)
+
+__all__ = [
+    "Discard",
+    "DuplicateJob",
+    "InvalidJob",
+    "Limit",
+    "MoulError",
+    "NoResult",
+    "Snooze",
+    "UnknownWorker",
+    "Worker",
+    "aenqueue",
+    "current_job",
+    "enqueue",
+    "enqueue_many",
+    "pause",
+    "periodic",
+    "resume",
+    "status",
+    "worker",
+]
+
+# Django imports this package before it can load models, so the rest is imported on first use.
+_HOMES = {
+    "Limit": "store.limits",
+    "Worker": "jobs.worker",
+    "aenqueue": "jobs.worker",
+    "current_job": "jobs.running",
+    "enqueue": "jobs.worker",
+    "enqueue_many": "jobs.submit",
+    "pause": "store.pauses",
+    "periodic": "jobs.periodic",
+    "resume": "store.pauses",
+    "status": "store.status",
+    "worker": "jobs.worker",
+}
+
+if TYPE_CHECKING:
+    from django_moul.jobs.periodic import periodic
+    from django_moul.jobs.running import current_job
+    from django_moul.jobs.submit import enqueue_many
+    from django_moul.jobs.worker import Worker, aenqueue, enqueue, worker
+    from django_moul.store.limits import Limit
+    from django_moul.store.pauses import pause, resume
+    from django_moul.store.status import status
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,99 @@
+"""Checks for single values, shared by settings, options and the interfaces above them.
+
+A check returns the value in its normal form, or raises ValueError to finish "<name> …".
+"""
+
+import re
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from datetime import UTC, datetime, timedelta
+from difflib import get_close_matches
+from typing import Any
+
+from django.conf import settings
+
+from django_moul.exceptions import InvalidJob
+
+Check = Callable[[Any], Any]
+
+LONGEST = timedelta(days=36500).total_seconds()
+
+
+def clean(given: Mapping[str, Any], checks: Mapping[str, Check], kind: str) -> dict[str, Any]:
+    """Check each value by its name. None stands for the default, and is left out."""
+    cleaned = {}
+    for name, value in given.items():
+        if name not in checks:
+            raise InvalidJob(f"Unknown {kind} {reprlib.repr(name)}.{hint(name, checks)}", name)
+        if value is not None:
+            try:
+                cleaned[name] = checks[name](value)
+            except InvalidJob:
+                raise
+            except ValueError as error:
+                raise InvalidJob(f"{name} {error}, not {reprlib.repr(value)}.", name) from None
+    return cleaned
+
+
+def hint(name: object, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest known name, if any is near."""
+    folded = {candidate.casefold(): candidate for candidate in known}
+    nearest = get_close_matches(str(name)[:255].strip().casefold(), folded, n=1)
+    return f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
+
+
+def satisfying(test: Callable[[Any], object], description: str) -> Check:
+    def check(value: Any) -> Any:
+        if not test(value):
+            raise ValueError(f"must be {description}")
+        return value
+
+    return check
+
+
+def text(pattern: str, description: str) -> Check:
+    matches = re.compile(pattern).fullmatch
+    check = satisfying(lambda value: isinstance(value, str) and matches(value), description)
+    return lambda value: str.__str__(check(value))
+
+
+def integer(low: int, high: int) -> Check:
+    check = satisfying(
+        lambda value: isinstance(value, int) and type(value) is not bool and low <= value <= high,
+        f"a whole number from {low} to {high}",
+    )
+    return lambda value: int(check(value))
+
+
+def several(check: Check) -> Check:
+    def check_each(values: Any) -> tuple[Any, ...]:
+        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+            raise ValueError("must be a list")
+        return tuple(map(check, values))
+
+    return check_each
+
+
+flag = satisfying(lambda value: isinstance(value, bool), "True or False")
+mapping = satisfying(lambda value: isinstance(value, Mapping), "a dict")
+
+
+def duration(value: Any) -> float:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if type(seconds) is bool or not isinstance(seconds, int | float) or not 0 <= seconds <= LONGEST:
+        raise ValueError("must be seconds or a timedelta, from zero to a hundred years")
+    return float(seconds)
+
+
+def positive_duration(value: Any) -> float:
+    if not (seconds := duration(value)):
+        raise ValueError("must be more than zero")
+    return seconds
+
+
+def moment(value: Any) -> datetime:
+    if not isinstance(value, datetime) or not 1970 <= value.year < 9000:
+        raise ValueError("must be a datetime from 1970 to 8999")
+    if settings.USE_TZ and value.utcoffset() is None:
+        raise ValueError("must have a time zone or offset")
+    return value.astimezone(UTC)

@@ -1,0 +1,69 @@
+"""System checks."""
+
+import sqlite3
+from collections.abc import Iterator
+from typing import Any
+
+from django.core import checks
+from django.db import connections
+from django.utils.module_loading import import_string
+
+from django_moul import checking, conf
+from django_moul.jobs import registry
+from django_moul.models import alias
+from django_moul.store.databases import VENDORS
+from django_moul.store.databases.sqlite import has_wal_reset_bug
+
+
+@checks.register("moul")
+def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
+    return list(_problems())
+
+
+def _problems() -> Iterator[checks.CheckMessage]:
+    settings = conf.parse()
+    for problem in settings.problems:
+        yield checks.Error(problem, id="django_moul.E001")
+    for path in settings.middleware:
+        try:
+            import_string(path)
+        except ImportError as error:
+            yield checks.Error(f"MOUL['MIDDLEWARE']: {error}", id="django_moul.E002")
+    for name in settings.api_workers:
+        if name not in registry.workers:
+            nearest = checking.hint(name, registry.workers)
+            yield checks.Error(
+                f"MOUL['API_WORKERS']: unknown worker {name!r}.{nearest}",
+                hint="Declare it in an app's workers.py, or in a module listed in MOUL['IMPORTS'].",
+                id="django_moul.E003",
+            )
+    connection = connections[alias()]
+    database = connection.settings_dict
+    if connection.vendor not in VENDORS:
+        message = f"Jobs need SQLite, PostgreSQL or MySQL, not {connection.display_name}."
+        yield checks.Error(message, id="django_moul.E004")
+    is_deferred = not database["OPTIONS"].get("transaction_mode")
+    if connection.vendor == "sqlite" and database["ATOMIC_REQUESTS"] and is_deferred:
+        yield checks.Warning(
+            "With ATOMIC_REQUESTS on SQLite, a view that reads and then writes fails with "
+            "'database is locked' if a worker writes in between.",
+            hint="Give jobs a file of their own with MOUL['DATABASE']; or use atomic() only in "
+            "views that write; or set OPTIONS['transaction_mode'] = 'IMMEDIATE', which makes "
+            "every page wait its turn.",
+            id="django_moul.W001",
+        )
+
+
+@checks.register("moul", deploy=True)
+def check_deployment(**kwargs: Any) -> list[checks.CheckMessage]:
+    found: list[checks.CheckMessage] = []
+    if connections[alias()].vendor == "sqlite" and has_wal_reset_bug():
+        message = (
+            f"SQLite {sqlite3.sqlite_version} has the WAL-reset bug, a rare cause of corruption."
+        )
+        hint = "Workers checkpoint in a way that avoids it while they run. 3.51.3 fixes it."
+        found.append(checks.Warning(message, hint=hint, id="django_moul.W002"))
+    if conf.parse().eager:
+        message = "MOUL['EAGER'] is on, so jobs run inside the code that enqueues them."
+        found.append(checks.Warning(message, id="django_moul.W003"))
+    return found

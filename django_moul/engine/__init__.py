@@ -1,0 +1,1 @@
+"""Running jobs: a supervisor forks nodes, whose dispatchers feed their slots."""

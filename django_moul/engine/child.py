@@ -1,0 +1,103 @@
+"""A node's process, as its supervisor starts, signals and outlives it."""
+
+import fcntl
+import logging
+import os
+import pickle
+import secrets
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from contextvars import Context
+from typing import NoReturn
+
+from django_moul import wake
+from django_moul.engine.node import STOP_SIGNALS, Node
+from django_moul.engine.plan import Plan, Vitals
+from django_moul.store.claims import Outcome
+
+logger = logging.getLogger("django_moul")
+
+
+class Child:
+    def __init__(self, folder: str) -> None:
+        self.name = f"{socket.gethostname()[:50]}-{secrets.token_hex(5)}"
+        self.vitals = Vitals.shared()
+        self.vitals.stop_by = float("inf")
+        self.bell = wake.Bell(folder, self.name)
+        self.pid = 0
+        self.exit_code: int | None = None
+        self.was_stopped = False  # We killed it, through no fault of its jobs.
+        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lifeline, self._held_end = os.pipe()
+
+    def fork(self, plan: Plan, siblings: Iterable["Child"]) -> None:
+        _flush()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGCHLD])
+        try:
+            if pid := os.fork():
+                self.pid = pid
+            else:
+                self._become_node(plan, siblings)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _become_node(self, plan: Plan, siblings: Iterable["Child"]) -> NoReturn:
+        try:
+            os.setsid()  # So that its subprocesses can be ended with it.
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for sibling in siblings:
+                os.close(sibling.bell.fd)
+                os.close(sibling._held_end)
+            # When the supervisor dies the kernel sends the group SIGIO, which is fatal on Linux
+            # even to a process stuck with the GIL.
+            fcntl.fcntl(self._lifeline, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
+            os.close(self._held_end)
+            Context().run(Node(self.name, plan, self.vitals, self.bell, self._leave).run)
+        except BaseException:
+            logger.exception("Node %s failed.", self.name)
+        finally:
+            os._exit(1)
+
+    def _leave(self, outcomes: list[Outcome]) -> NoReturn:
+        pickle.dump(outcomes, self._last_words)
+        self._last_words.flush()
+        _flush()
+        os._exit(0)
+
+    def signal(self, number: int) -> None:
+        if self.pid and self.exit_code is None:
+            os.kill(self.pid, number)
+
+    def has_exited(self) -> bool:
+        if self.exit_code is None:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            if pid:
+                self.exit_code = os.waitstatus_to_exitcode(status)
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self.pid, signal.SIGKILL)
+        return self.exit_code is not None
+
+    def last_words(self) -> list[Outcome] | None:
+        """The outcomes that it could not record; None if it died without warning."""
+        self._last_words.seek(0)
+        try:
+            return list(pickle.load(self._last_words))
+        except (EOFError, pickle.UnpicklingError):
+            return [] if self.was_stopped else None
+
+    def close(self) -> None:
+        self._last_words.close()
+        for fd in (self.bell.fd, self._lifeline, self._held_end):
+            os.close(fd)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()

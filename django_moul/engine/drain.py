@@ -1,0 +1,87 @@
+"""Running due jobs in the caller's own thread and transaction, for tests."""
+
+import time
+from collections.abc import Collection
+from contextvars import Context, ContextVar
+from typing import Any
+
+from asgiref.sync import async_to_sync
+
+from django_moul.engine.attempt import Attempt
+from django_moul.engine.executor import aexecute, execute
+from django_moul.exceptions import CannotRun
+from django_moul.jobs import registry
+from django_moul.jobs.worker import Worker
+from django_moul.store import due, gates
+from django_moul.store.claim import claim
+from django_moul.store.claims import Ending, Outcome
+from django_moul.store.databases import Database, database
+from django_moul.store.settle import settle
+
+NODE = "drain"
+
+_is_draining = ContextVar("django_moul.is_draining", default=False)
+
+
+class _Workers(dict[str, Worker[..., Any] | None]):
+    def __missing__(self, name: str) -> Worker[..., Any] | None:
+        return registry.find(name)
+
+
+class _Attempt(Attempt):
+    error: BaseException | None = None
+
+    def failed(self, error: BaseException, trace: str | None = None) -> Outcome:
+        self.error = error
+        return super().failed(error, trace)
+
+    def unfit(self, error: CannotRun) -> Outcome:
+        self.error = error
+        return super().unfit(error)
+
+
+def drain(*, queues: Collection[str] = (), raise_errors: bool = True) -> int:
+    """Run due jobs, and those they enqueue, and count the attempts.
+
+    A failure is recorded as a node would record it, and then raised.
+    """
+    if _is_draining.get():  # An eager job has enqueued another, which the outer call will reach.
+        return 0
+    db, count = database(), 0
+    db.clock = time.time  # type: ignore[method-assign]  # Rates follow a frozen clock too.
+    served = [queues] if isinstance(queues, str) else queues
+    while attempts := _next(db, served):
+        outcome = Context().run(_run, attempts[0])
+        count += 1
+        with db.transaction():
+            settle(db, [outcome])
+            if outcome.claim.limit and outcome.claim.limit.rate:
+                gates.note_started(db, [outcome.claim], margin=0)
+        if raise_errors and attempts[0].error and outcome.ending is not Ending.COMPLETED:
+            raise attempts[0].error
+    return count
+
+
+def _run(attempt: Attempt) -> Outcome:
+    _is_draining.set(True)
+    return async_to_sync(aexecute)(attempt) if attempt.is_async else execute(attempt)
+
+
+def _next(db: Database, served: Collection[str]) -> list[_Attempt]:
+    workers, is_moving = _Workers(), True
+    while is_moving:
+        outlook, now = due.outlook(db), time.time()
+        with db.transaction():
+            if outlook.job <= now:
+                due.stage(db)
+            if outlook.recheck <= now:
+                due.recheck(db, workers)
+            if is_moving := min(outlook.job, outlook.recheck) <= now:
+                continue
+            for queue in due.queues(db):
+                if (not served or queue in served) and not outlook.is_paused(queue):
+                    took = claim(db, NODE, queue, 1, 0, workers, outlook.paused.get(queue, set()))
+                    if took.jobs:
+                        return [_Attempt(job, workers[job.worker]) for job in took.jobs]
+                    is_moving |= not took.is_empty
+    return []

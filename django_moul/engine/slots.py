@@ -1,0 +1,119 @@
+"""Room for a node's jobs. A slot goes from job to job on a thread, or on the event loop.
+
+Threads share these collections without a lock, using only operations that are atomic.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, copy_context
+from functools import partial
+
+from django.db import connections
+
+from django_moul.engine.attempt import CLEANUP, Attempt
+from django_moul.engine.executor import aexecute, execute
+from django_moul.engine.threads import Lender, tidy
+from django_moul.runtime import TaskGroup
+from django_moul.store.claims import Ending, Outcome
+
+
+class Slots:
+    def __init__(self, size: int, group: TaskGroup, lender: Lender) -> None:
+        self.waiting: deque[Attempt] = deque()
+        self.running: set[Attempt] = set()
+        self.finished: deque[Attempt] = deque()
+        self.on_idle: Callable[[], None] = lambda: None
+        self._free = deque(range(size))
+        self._group, self._lender = group, lender
+        self._loop, self._context = asyncio.get_running_loop(), copy_context()
+        self._threads = ThreadPoolExecutor(size, "moul-slot")
+
+    def add(self, attempts: list[Attempt]) -> None:
+        self.waiting.extend(attempts)
+        self._occupy()
+
+    def hand_back(self) -> None:
+        """Give up the job that has waited longest."""
+        if attempt := self._take():
+            attempt.outcome = Outcome(attempt.claim, Ending.UNSTARTED)
+            self._finish(attempt)
+
+    def interrupt(self, attempt: Attempt) -> None:
+        def cancel() -> None:
+            if attempt.task:
+                attempt.task.cancel(grace=CLEANUP)
+
+        if attempt.interrupted_at > (now := time.monotonic()):
+            attempt.interrupted_at = now
+            self._loop.call_soon_threadsafe(cancel)
+
+    def _occupy(self, *, on_loop: bool = False) -> None:
+        """Put a free slot to work. It will do the same, so that quick jobs wake few threads."""
+        while self.waiting:
+            try:
+                self._free.pop()
+            except IndexError:
+                return None
+            if not (attempt := self._take()):
+                self._free.append(0)
+            elif on_loop and attempt.is_async:
+                self._spawn(attempt)
+            else:
+                self._launch(attempt)
+                return
+
+    def _take(self) -> Attempt | None:
+        try:
+            attempt = self.waiting.popleft()
+        except IndexError:
+            return None
+        self.running.add(attempt)
+        return attempt
+
+    def _finish(self, attempt: Attempt) -> None:
+        self.finished.append(attempt)
+        self.running.discard(attempt)
+
+    def _launch(self, attempt: Attempt | None) -> None:
+        """Pass a slot to wherever its next job runs, or free it."""
+        if not attempt:
+            self._free.append(0)
+            self._occupy()
+            self.on_idle()
+        elif attempt.is_async:
+            self._loop.call_soon_threadsafe(self._enter_loop, attempt)
+        else:
+            self._threads.submit(self._run_on_thread, attempt)
+
+    def _run_on_thread(self, attempt: Attempt | None) -> None:
+        self._occupy()
+        used = connections.all()
+        while attempt and not attempt.is_async:
+            attempt.outcome = Context().run(execute, attempt)
+            tidy(used)
+            self._finish(attempt)
+            attempt = self._take()
+        self._launch(attempt)
+
+    def _enter_loop(self, attempt: Attempt) -> None:
+        self._spawn(attempt)
+        self._occupy(on_loop=True)
+
+    def _spawn(self, attempt: Attempt) -> None:
+        run, context = partial(self._run_on_loop, attempt), self._context.copy()
+        attempt.task = self._group.spawn(run, name=attempt.claim.id, context=context)
+
+    async def _run_on_loop(self, attempt: Attempt) -> None:
+        outcome = await aexecute(attempt)
+        attempt.has_ended, attempt.task = True, None
+        if attempt in self._lender.unfinished:
+            await self._lender.take_back(attempt)
+        attempt.outcome = outcome
+        self._finish(attempt)
+        if (following := self._take()) and following.is_async:
+            self._spawn(following)
+        else:
+            self._launch(following)

@@ -1,0 +1,77 @@
+"""What callers can catch, what handlers can raise, and the causes recorded on jobs."""
+
+from datetime import timedelta
+
+from django.core.exceptions import ImproperlyConfigured
+
+
+class MoulError(Exception):
+    """The base of every error that django-moul raises."""
+
+
+class InvalidJob(MoulError, ValueError, TypeError):
+    """An argument, option or value was refused. `field` names the one at fault."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class UnknownWorker(InvalidJob, LookupError):
+    """No worker has that name."""
+
+
+class DuplicateWorker(MoulError, ImproperlyConfigured):
+    """Two workers were declared with one name."""
+
+
+class DuplicateJob(MoulError):
+    """A job with that id exists already."""
+
+
+class JobExecuting(MoulError):
+    """A running job cannot be deleted."""
+
+
+class NoResult(MoulError):
+    """The job was discarded or deleted, or could never finish while the caller waits."""
+
+
+class ClaimLost(MoulError):
+    """This attempt no longer owns its job, so it may record nothing."""
+
+
+class Snooze(Exception):
+    """Raise in a handler to run the job again later, without using an attempt."""
+
+    def __init__(self, seconds: float | timedelta) -> None:
+        super().__init__(seconds)
+        self.seconds = seconds
+
+
+class Discard(Exception):
+    """Raise in a handler to send the job to the dead-letter queue now."""
+
+
+class JobCancelled(MoulError):
+    """Someone cancelled the job."""
+
+
+class JobExpired(MoulError):
+    """The job had not started by its `expires` time."""
+
+
+class JobInterrupted(MoulError):
+    """The job's node stopped, or could not renew its lease, before the handler had finished."""
+
+
+class UpstreamDeleted(MoulError):
+    """A job that this one needed was deleted before it completed."""
+
+
+class WorkerDied(MoulError):
+    """The process that had claimed the job ended without recording an outcome."""
+
+
+class CannotRun(MoulError):
+    """A node lacks the job's worker, or the arguments no longer fit it."""

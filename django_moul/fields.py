@@ -1,0 +1,100 @@
+"""Columns and indexes that behave alike on every database."""
+
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from django.conf import settings
+from django.db import models
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models.expressions import Col
+
+from django_moul import values
+
+if TYPE_CHECKING:
+    CharField = models.CharField[Any, Any]
+    DateTimeField = models.DateTimeField[Any, Any]
+else:
+    CharField, DateTimeField = models.CharField, models.DateTimeField
+
+
+class NameField(CharField):
+    """Text that compares byte by byte: MySQL would ignore case, and PostgreSQL sort slowly."""
+
+    def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
+        collation = {"mysql": "utf8mb4_bin", "postgresql": "C"}.get(connection.vendor)
+        return {**super().db_parameters(connection), "collation": collation}
+
+
+class MomentField(DateTimeField):
+    """A time stored in UTC even without USE_TZ, so that a clock change moves no job."""
+
+    def get_db_prep_value(
+        self, value: Any, connection: BaseDatabaseWrapper, prepared: bool = False
+    ) -> Any:
+        value = value if prepared else self.get_prep_value(value)
+        if not isinstance(value, datetime):
+            return value
+        value = value.astimezone(UTC)
+        return value if connection.vendor == "postgresql" else str(value.replace(tzinfo=None))
+
+    def from_db_value(
+        self, value: datetime | None, expression: object, connection: BaseDatabaseWrapper
+    ) -> datetime | None:
+        if value is None or connection.vendor == "postgresql":
+            return value
+        return as_django_time(value.replace(tzinfo=UTC))
+
+
+def as_django_time(moment: datetime) -> datetime:
+    """Aware under USE_TZ and local without it, like every other time in the project."""
+    return moment if settings.USE_TZ else datetime.fromtimestamp(moment.timestamp())
+
+
+class _JSONColumn(Col):
+    def as_postgresql(self, compiler: Any, connection: BaseDatabaseWrapper) -> Any:
+        sql, params = self.as_sql(compiler, connection)
+        return f"{sql}::jsonb", params
+
+
+class JSONTextField(models.JSONField):
+    """JSON kept as written, since native JSON types reorder keys and rewrite numbers."""
+
+    def db_type(self, connection: BaseDatabaseWrapper) -> str:
+        return "longtext COLLATE utf8mb4_bin" if connection.vendor == "mysql" else "text"
+
+    def db_check(self, connection: BaseDatabaseWrapper) -> None:
+        return None
+
+    def get_col(self, alias: str, output_field: Any = None) -> Col:
+        return _JSONColumn(alias, self, output_field)
+
+    def select_format(self, compiler: Any, sql: str, params: Any) -> Any:
+        return sql.removesuffix("::jsonb"), params
+
+    def get_db_prep_value(
+        self, value: Any, connection: BaseDatabaseWrapper, prepared: bool = False
+    ) -> Any:
+        return value if hasattr(value, "as_sql") else values.dumps(value)
+
+
+class PartialIndex(models.Index):
+    """An index of the rows that match `only`. MySQL has none, so there it covers every row.
+
+    The condition is kept apart from Django's own, which would warn and skip the index there.
+    """
+
+    def __init__(self, *, only: models.Q, **options: Any) -> None:
+        super().__init__(**options)
+        self.only = only
+
+    def deconstruct(self) -> Any:
+        path, args, options = super().deconstruct()
+        return path, args, {**options, "only": self.only}
+
+    def create_sql(self, model: Any, schema_editor: Any, using: str = "", **options: Any) -> Any:
+        if schema_editor.connection.features.supports_partial_indexes:
+            index = models.Index(name=self.name, fields=self.fields, condition=self.only)
+        else:
+            leading = sorted(self.only.referenced_base_fields - set(self.fields))
+            index = models.Index(name=self.name, fields=[*leading, *self.fields])
+        return index.create_sql(model, schema_editor, using, **options)

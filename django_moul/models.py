@@ -1,0 +1,322 @@
+"""The tables. Every change to them is made in `store`; the methods here are doors to it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+
+from django.db import models, router
+from django.db.models import Q
+from django.db.models.functions import Cast, StrIndex
+
+from django_moul import conf, values
+from django_moul.fields import JSONTextField, MomentField, NameField, PartialIndex
+from django_moul.options import Duration
+
+if TYPE_CHECKING:
+    from django_moul.store.manage import Retried
+
+M = TypeVar("M", bound=models.Model)
+Progress = Callable[[int], object]
+
+
+def alias() -> str:
+    """The one database alias that jobs are written to and read from."""
+    return conf.parse().database or router.db_for_write(Job)
+
+
+class Manager(models.Manager[M]):
+    """Reads where it writes, whatever a router says: a replica's view of a queue is wrong."""
+
+    def get_queryset(self) -> models.QuerySet[M]:
+        return super().get_queryset().using(self._db or alias())
+
+
+class State(models.TextChoices):
+    AVAILABLE = "available"
+    SCHEDULED = "scheduled"
+    WAITING = "waiting"
+    EXECUTING = "executing"
+    RETRYABLE = "retryable"
+    COMPLETED = "completed"
+    DISCARDED = "discarded"
+
+
+class JobQuerySet(models.QuerySet["Job"]):
+    def tagged(self, tag: str) -> Self:
+        place = StrIndex(Cast("tags", models.TextField()), models.Value(values.dumps(tag)))
+        return self.alias(tag_place=place).filter(tag_place__gt=0)
+
+    def failed_with(self, text: str) -> Self:
+        return self.filter(Q(error__icontains=text) | Q(cause=text))
+
+    def retry(
+        self, *, include_cancelled: bool = False, progress: Progress | None = None
+    ) -> "Retried":
+        """Make the discarded jobs among these available again, and count them."""
+        from django_moul.store import manage
+
+        return manage.retry_all(self, include_cancelled, progress)
+
+    def cancel(self, *, progress: Progress | None = None) -> int:
+        """Cancel the unfinished jobs among these, and count them."""
+        from django_moul.store import manage
+
+        return manage.cancel_all(self, progress)
+
+    def delete(self, *, progress: Progress | None = None) -> tuple[int, dict[str, int]]:
+        """Delete these jobs, except any that are executing."""
+        from django_moul.store import manage
+
+        count = manage.delete_all(self, progress)
+        return count, {Job._meta.label: count}
+
+    # As Django marks its own: not for templates, and not for `Job.objects` as a whole.
+    retry.alters_data = cancel.alters_data = delete.alters_data = True  # type: ignore[attr-defined]
+    delete.queryset_only = True  # type: ignore[attr-defined]
+
+
+JobManager = Manager.from_queryset(JobQuerySet, "JobManager")
+
+
+class Job(models.Model):
+    """One request to run a worker."""
+
+    id = NameField(primary_key=True, max_length=64)
+    sequence = models.BigIntegerField(help_text="Enqueue order, in nanoseconds since 1970.")
+    state = NameField(max_length=9, choices=State)
+    queue = NameField(max_length=100)
+    worker = NameField(max_length=190)
+    priority = models.IntegerField()
+    attempt = models.IntegerField(default=0, db_default=0)
+    max_attempts = models.IntegerField()
+    timeout = models.FloatField(null=True)
+
+    inserted_at = MomentField()
+    scheduled_at = MomentField()
+    expires_at = MomentField(null=True)
+    attempted_at = MomentField(null=True)
+    attempted_by = NameField(max_length=64, null=True)
+    completed_at = MomentField(null=True)
+    discarded_at = MomentField(null=True)
+    cancelled_at = MomentField(null=True)
+
+    claim = models.BigIntegerField(null=True, help_text="Only its holder may record an outcome.")
+    watched = models.BooleanField(
+        default=False, db_default=False, help_text="Others act on this job's outcome."
+    )
+    unique_key = NameField(max_length=32, null=True)
+    gate = NameField(max_length=40, null=True, help_text="The limit or pause it passes through.")
+    run_when = NameField(max_length=9, null=True, help_text="What it needs of its upstream jobs.")
+    error = NameField(max_length=255, null=True, help_text="The last error, in a line.")
+    cause = NameField(max_length=190, null=True, help_text="That line without its particulars.")
+
+    # The long columns come last, so that SQLite reaches the others without reading them.
+    tags = JSONTextField(default=list)
+    meta = JSONTextField(default=dict)
+    progress = JSONTextField(null=True)
+    args = JSONTextField(default=dict)
+    result = JSONTextField(null=True)
+    errors = JSONTextField(default=list)
+
+    objects = JobManager()
+
+    class Meta:
+        db_table = "moul_job"
+        base_manager_name = "objects"
+        permissions = [("manage_queues", "Can pause queues and run schedules")]
+        indexes = [
+            models.Index(name="moul_newest", fields=["sequence"]),
+            PartialIndex(
+                name="moul_available",
+                only=Q(state="available"),
+                fields=["queue", "priority", "scheduled_at", "sequence"],
+            ),
+            PartialIndex(
+                name="moul_later",
+                only=Q(state="scheduled") | Q(state="retryable"),
+                fields=["state", "scheduled_at", "queue"],
+            ),
+            PartialIndex(name="moul_waiting", only=Q(state="waiting"), fields=["queue"]),
+            PartialIndex(name="moul_executing", only=Q(state="executing"), fields=["claim"]),
+            PartialIndex(
+                name="moul_completed", only=Q(state="completed"), fields=["worker", "completed_at"]
+            ),
+            PartialIndex(
+                name="moul_discarded",
+                only=Q(state="discarded"),
+                fields=["worker", "cause", "queue", "discarded_at"],
+            ),
+            PartialIndex(
+                name="moul_unique", only=Q(unique_key__isnull=False), fields=["unique_key"]
+            ),
+            PartialIndex(
+                name="moul_gated",
+                only=Q(gate__isnull=False),
+                fields=["gate", "state", "queue", "priority", "scheduled_at", "sequence"],
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return str(self.id)
+
+    def retry(self) -> bool:
+        """Run a discarded job again, or hurry one that is not yet due. False if it is neither."""
+        from django_moul.store import manage
+
+        return manage.retry_one(self)
+
+    def cancel(self) -> bool:
+        """Discard the job, once its handler has stopped. False if it had already finished."""
+        from django_moul.store import manage
+
+        return manage.cancel_one(self)
+
+    def delete(self, *args: Any, **kwargs: Any) -> tuple[int, dict[str, int]]:
+        """Raises JobExecuting for a running job."""
+        from django_moul.store import manage
+
+        count = manage.delete_one(self)
+        return count, {self._meta.label: count}
+
+    retry.alters_data = cancel.alters_data = True  # type: ignore[attr-defined]
+
+    def get_result(self, timeout: Duration | None = None) -> Any:
+        """Wait for the job to complete. Raises NoResult if it will not, or TimeoutError."""
+        from django_moul.store import results
+
+        return results.wait(self, timeout)
+
+    async def aget_result(self, timeout: Duration | None = None) -> Any:
+        from django_moul.store import results
+
+        return await results.await_(self, timeout)
+
+
+class Internal(models.Model):
+    objects: ClassVar[Manager[Self]] = Manager()
+
+    class Meta:
+        abstract = True
+        base_manager_name = "objects"
+        default_permissions = ()
+
+
+class Dependency(Internal):
+    """`job` comes after `upstream`. The upstream job may be deleted first; `outcome` stays."""
+
+    job = models.ForeignKey(
+        Job, models.CASCADE, related_name="dependencies", db_index=False, db_constraint=False
+    )
+    upstream_id = NameField(max_length=64)
+    outcome = NameField(max_length=9, help_text="pending, completed, discarded or deleted")
+
+    class Meta(Internal.Meta):
+        db_table = "moul_dependency"
+        indexes = [
+            models.Index(name="moul_upstream_of", fields=["job", "outcome"]),
+            models.Index(name="moul_dependants_of", fields=["upstream_id", "outcome"]),
+        ]
+
+
+class Step(Internal):
+    """A finished part of a job, which later attempts skip."""
+
+    job = models.ForeignKey(
+        Job, models.CASCADE, related_name="steps", db_index=False, db_constraint=False
+    )
+    name = NameField(max_length=190)
+    finished_at = MomentField()
+    value = JSONTextField(null=True)
+
+    class Meta(Internal.Meta):
+        db_table = "moul_step"
+        constraints = [models.UniqueConstraint(name="moul_step_once", fields=["job", "name"])]
+
+
+class Recheck(Internal):
+    """A note to the nodes that waiting jobs may be free to go; it commits with the reason why."""
+
+    kind = NameField(max_length=9)
+    subject = NameField(max_length=64)
+    due_at = MomentField(db_index=True)
+
+    class Meta(Internal.Meta):
+        db_table = "moul_recheck"
+
+
+class RateUse(Internal):
+    """One start that counts against a rate until `ends`, in seconds on the database's clock."""
+
+    gate = NameField(max_length=40)
+    claim = models.BigIntegerField(db_index=True)
+    ends = models.FloatField()
+
+    class Meta(Internal.Meta):
+        db_table = "moul_rate_use"
+        indexes = [models.Index(name="moul_rate_window", fields=["gate", "ends"])]
+
+
+class Lock(Internal):
+    """A row to lock, where the database has no lock that ends with the transaction."""
+
+    class Meta(Internal.Meta):
+        db_table = "moul_lock"
+
+
+class Pause(Internal):
+    """A paused queue, or with `worker`, one paused worker in it."""
+
+    gate = NameField(primary_key=True, max_length=40)
+    queue = NameField(max_length=100)
+    worker = NameField(max_length=190, null=True)
+    paused_at = MomentField()
+
+    class Meta(Internal.Meta):
+        db_table = "moul_pause"
+
+
+class Node(Internal):
+    """A process that runs jobs. They are its own until `lease_ends`, on the database's clock."""
+
+    id = NameField(primary_key=True, max_length=64)
+    host = NameField(max_length=255)
+    pid = models.IntegerField(null=True)
+    concurrency = models.IntegerField()
+    started_at = MomentField()
+    lease_ends = models.FloatField()
+    queues = JSONTextField(help_text="Names and caps; empty for every queue.")
+    workers = JSONTextField(help_text="Names and signature checksums.")
+
+    class Meta(Internal.Meta):
+        db_table = "moul_node"
+
+    def serves(self, queue: str) -> bool:
+        return not self.queues or queue in self.queues
+
+
+class Tick(Internal):
+    """A schedule's latest tick, in seconds since 1970, and the last job that it enqueued."""
+
+    schedule = NameField(primary_key=True, max_length=32)
+    latest = models.FloatField()
+    job_id = NameField(max_length=64, null=True)
+
+    class Meta(Internal.Meta):
+        db_table = "moul_tick"
+
+
+class Total(Internal):
+    """A worker's attempts in one minute since 1970; minute 0 holds them for all time."""
+
+    minute = models.IntegerField()
+    queue = NameField(max_length=100)
+    worker = NameField(max_length=190)
+    completed = models.BigIntegerField()
+    failed = models.BigIntegerField()
+    run_seconds = models.FloatField()
+    wait_seconds = models.FloatField()
+
+    class Meta(Internal.Meta):
+        db_table = "moul_total"
+        constraints = [
+            models.UniqueConstraint(name="moul_total_once", fields=["minute", "queue", "worker"])
+        ]

@@ -1,0 +1,103 @@
+"""The options of workers and jobs: their names, types, checks and defaults."""
+
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime, timedelta
+from typing import Any, Literal, Protocol, TypedDict
+
+from django_moul import checking, values
+from django_moul.checking import Check
+
+Duration = float | timedelta
+Backoff = Callable[[int], Duration]
+
+MAX_META_BYTES = 2**16
+MAX_TAGS = 50
+
+
+class HasId(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+class SharedOptions(TypedDict, total=False):
+    queue: str | None
+    priority: int | None
+    max_attempts: int | None
+    timeout: Duration | None
+    expires: Duration | datetime | None
+    tags: Iterable[str] | None
+
+
+class JobOptions(SharedOptions, total=False):
+    delay: Duration | None
+    scheduled_at: datetime | None
+    id: str | None
+    meta: Mapping[str, Any] | None
+    after: HasId | str | Iterable[HasId | str] | None
+    when: Literal["completed", "finished", "discarded"] | None
+
+
+class WorkerOptions(SharedOptions, total=False):
+    backoff: Backoff | None
+    retry_on: type[BaseException] | Iterable[type[BaseException]] | None
+    keep: Duration | None
+
+
+identifier = checking.text(
+    r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,63}",
+    "up to 64 of A-Za-z0-9_.:- and start with a letter or digit",
+)
+queue_name = checking.text(r"\w[\w.-]{0,99}", "up to 100 letters, digits or _.- with no spaces")
+worker_name = checking.text(r"\w[\w.:/<>-]{0,189}", "up to 190 letters, digits or _.:/-")
+tag = checking.text(r"\w[\w .:/@+=#-]{0,99}", "made of up to 100 letters, digits or _.:/@+=#-")
+_exception_class = checking.satisfying(
+    lambda value: isinstance(value, type) and issubclass(value, BaseException), "exception classes"
+)
+
+
+def _tags(given: Any) -> tuple[str, ...]:
+    if len(tags := tuple(dict.fromkeys(checking.several(tag)(given)))) > MAX_TAGS:
+        raise ValueError(f"must be at most {MAX_TAGS}")
+    return tags
+
+
+def _meta(given: Any) -> dict[str, Any]:
+    if len(data := values.PLAIN.encode(dict(checking.mapping(given)))) > MAX_META_BYTES:
+        raise ValueError("must be at most 64 KiB")
+    return dict(values.loads(data))
+
+
+def _after(given: Any) -> tuple[str, ...]:
+    jobs = [given] if isinstance(given, str) or hasattr(given, "id") else given
+    return tuple(dict.fromkeys(checking.several(lambda j: identifier(getattr(j, "id", j)))(jobs)))
+
+
+def _expires(given: Any) -> float | datetime:
+    return (checking.moment if isinstance(given, datetime) else checking.positive_duration)(given)
+
+
+def _retry_on(given: Any) -> Any:
+    return checking.several(_exception_class)([given] if isinstance(given, type) else given)
+
+
+SHARED: dict[str, Check] = {
+    "queue": queue_name,
+    "priority": checking.integer(-(2**31), 2**31 - 1),
+    "max_attempts": checking.integer(1, 2**31 - 1),
+    "timeout": checking.positive_duration,
+    "expires": _expires,
+    "tags": _tags,
+}
+JOB: dict[str, Check] = SHARED | {
+    "delay": checking.duration,
+    "scheduled_at": checking.moment,
+    "id": identifier,
+    "meta": _meta,
+    "after": _after,
+    "when": checking.text("completed|finished|discarded", "completed, finished or discarded"),
+}
+WORKER: dict[str, Check] = SHARED | {
+    "backoff": checking.satisfying(callable, "a function from attempt number to seconds"),
+    "retry_on": _retry_on,
+    "keep": checking.duration,
+}

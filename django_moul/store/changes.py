@@ -1,0 +1,127 @@
+"""The general way to change jobs: lock them, then move them, with all that follows from a move."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, Literal
+
+from django.dispatch import Signal
+from msgspec import Struct
+
+from django_moul import signals, values
+from django_moul.models import Job
+from django_moul.store.databases import Database
+from django_moul.store.failures import Failure
+
+MAX_ERRORS = 50
+UNSTARTED = ("available", "scheduled", "waiting")
+FINISHED = ("completed", "discarded")
+
+Change = dict[str, Any]  # New values by column; `failure` stands for the columns that record one.
+Kind = Literal["gate", "upstream", "dependant"]
+
+
+class Row(Struct):
+    id: str
+    state: str
+    queue: str
+    worker: str
+    attempt: int
+    max_attempts: int
+    attempted_by: str | None
+    claim: int | None
+    watched: bool
+    gate: str | None
+    run_when: str | None
+    cause: str | None
+    cancelled: bool
+    due: float
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def lock(db: Database, ids: Collection[str], how: str = "FOR UPDATE") -> list[Row]:
+    """Lock by id alone, and leave conditions to the caller: they would tempt a planner to scan."""
+    columns = ", ".join(Row.__struct_fields__[:-2])
+    rows = db.many_rows(
+        f"{columns}, cancelled_at IS NOT NULL, EPOCH(scheduled_at)",
+        f"moul_job BY PRIMARY WHERE id IN ? ORDER BY id {how}",
+        list(ids),
+    )
+    return [Row(*row) for row in rows]
+
+
+def discard(error: BaseException | Failure, at: datetime) -> Change:
+    failure = error if isinstance(error, Failure) else Failure.of(error)
+    return {"state": "discarded", "discarded_at": at, "failure": failure}
+
+
+def move(db: Database, moves: Iterable[tuple[Row, Change]], failed: Collection[str] = ()) -> None:
+    """Apply changes to locked jobs, and tell whatever waits on them. `failed` used an attempt."""
+    if not (moves := list(moves)):
+        return
+    _record_failures(db, moves)
+    alike: dict[object, dict[str, Change]] = defaultdict(dict)
+    for row, change in moves:
+        alike[change.get("state"), *change][row.id] = change
+    for changes in alike.values():
+        columns: Change = {}
+        for column, first in next(iter(changes.values())).items():
+            own = {job_id: change[column] for job_id, change in changes.items()}
+            columns[column] = first if all(value == first for value in own.values()) else own
+        db.update(changes, **columns)
+
+    moved = [(row, change["state"]) for row, change in moves if "state" in change]
+    recheck(db, "gate", {row.gate for row, _ in moved if row.gate})
+    recheck(db, "upstream", [r.id for r, to in moved if r.watched and {r.state, to} & {*FINISHED}])
+    db.wake_all({row.queue for row, state in moved if state == "available"})
+    if any(state in ("scheduled", "retryable") for _, state in moved):
+        db.wake()
+    announce(db, signals.job_failed, list(failed))
+    for state, signal in ("completed", signals.job_completed), ("discarded", signals.job_discarded):
+        announce(db, signal, [row.id for row, new_state in moved if new_state == state])
+
+
+def errors_of(db: Database, ids: list[str]) -> dict[str, list[dict[str, Any]]]:
+    rows = db.rows("SELECT id, errors FROM moul_job BY PRIMARY WHERE id IN ?", ids) if ids else []
+    return {job_id: values.loads(errors) for job_id, errors in rows}
+
+
+def _record_failures(db: Database, moves: list[tuple[Row, Change]]) -> None:
+    failed = [(row, change) for row, change in moves if "failure" in change]
+    history, at = errors_of(db, [row.id for row, _ in failed]), now().isoformat()
+    for row, change in failed:
+        failure: Failure = change.pop("failure")
+        errors = history[row.id]
+        errors.append(
+            {
+                "at": at,
+                "attempt": row.attempt,
+                "node": row.attempted_by if row.state == "executing" else None,
+                "exception": failure.exception,
+                "message": failure.message,
+                "traceback": failure.traceback,
+            }
+        )
+        del errors[1 : 1 - MAX_ERRORS]  # The first is often the one that explains the others.
+        change |= {"errors": values.dumps(errors), "error": failure.line, "cause": failure.cause}
+
+
+def recheck(
+    db: Database, kind: Kind, subjects: Collection[str], at: datetime | None = None
+) -> None:
+    """Have a node look at what waits on these subjects, after this transaction commits."""
+    if subjects:
+        due = db.adapt(at or now())
+        rows = [(kind, subject, due) for subject in subjects]
+        db.insert("moul_recheck", ("kind", "subject", "due_at"), rows)
+        db.wake()
+
+
+def announce(db: Database, signal: Signal, ids: list[str]) -> None:
+    if ids and signal.receivers:
+        for job in Job.objects.filter(pk__in=ids):
+            db.afterwards(partial(signal.send_robust, Job, job=job))

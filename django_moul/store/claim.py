@@ -1,0 +1,85 @@
+"""Taking jobs from the head of a queue."""
+
+import os
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from django_moul.exceptions import JobExpired
+from django_moul.store import changes, gates, unique
+from django_moul.store.claims import Claim
+from django_moul.store.databases import Database, Sql
+
+LONG_ARGS = 2**14
+
+COLUMNS = f"""id, worker, CASE WHEN LENGTH(args) < {LONG_ARGS} THEN args ELSE '' END, meta,
+    attempt + 1, max_attempts, timeout, EPOCH(scheduled_at), EPOCH(expires_at), unique_key, gate"""
+_HEAD = """moul_job BY moul_available WHERE state = 'available' AND queue = ?
+    ORDER BY priority, scheduled_at, sequence LIMIT ? SKIP LOCKED"""
+
+
+class Claimed(NamedTuple):
+    jobs: list[Claim]
+    is_empty: bool  # The queue has no more.
+    needs_slot: bool  # Its next job cannot be taken ahead of a free slot.
+
+
+def claim(
+    db: Database,
+    node: str,
+    queue: str,
+    free: int,
+    ahead: int,
+    workers: gates.Workers,
+    paused: set[str],
+) -> Claimed:
+    """Claim a job for each free slot, and up to `ahead` more that can wait for one."""
+    token, now = int.from_bytes(os.urandom(8), signed=True), changes.now()
+    rows = db.many_rows(COLUMNS, _HEAD, queue, free + ahead)
+    jobs = [Claim(token, queue, *row) for row in rows]
+    needs_slot = _cut(jobs, free, [not job.args for job in jobs])
+    if long := {job.id: job for job in jobs if not job.args}:
+        sql = "SELECT id, args FROM moul_job BY PRIMARY WHERE id IN ?"
+        for job_id, args in db.rows(sql, list(long)):
+            long[job_id].args = args
+
+    if any(job.expires for job in jobs):
+        jobs = _discard_expired(db, jobs, now)
+    names = {job.worker for job in jobs}
+    is_limited = any([(worker := workers[name]) and worker.limit for name in names])  # noqa: C419
+    if is_limited or names & paused or any(job.gate for job in jobs):
+        jobs = gates.admit(db, jobs, workers, paused)
+    # A crash would use the last attempt of a job that never ran.
+    eager = [job.attempt >= job.max_attempts or job.gate or job.unique_key for job in jobs]
+    needs_slot |= _cut(jobs, free, eager)
+    if starting := {job.unique_key: job.id for job in reversed(jobs) if job.unique_key}:
+        jobs = [job for job in jobs if not job.unique_key or starting[job.unique_key] == job.id]
+        unique.absorb_twins(db, starting)
+    if is_limited:
+        gates.spend(db, jobs)
+
+    db.update(
+        [job.id for job in jobs],
+        state="executing",
+        attempt=Sql("attempt + 1"),
+        attempted_at=now,
+        attempted_by=node,
+        claim=token,
+    )
+    return Claimed(jobs, len(rows) < free + ahead and not needs_slot, needs_slot)
+
+
+def _cut(jobs: list[Claim], free: int, needs_slot: Sequence[object]) -> bool:
+    """Drop the first job that needs a slot and has none, and all behind it to keep the order."""
+    if not any(needs_slot[free:]):
+        return False
+    del jobs[next(place for place in range(free, len(jobs)) if needs_slot[place]) :]
+    return True
+
+
+def _discard_expired(db: Database, jobs: list[Claim], now: datetime) -> list[Claim]:
+    late = {j.id for j in jobs if j.expires and j.attempt == 1 and j.expires <= now.timestamp()}
+    if late:
+        change = changes.discard(JobExpired("It had not started by its expiry time."), now)
+        changes.move(db, [(row, dict(change)) for row in changes.lock(db, late)])
+    return [job for job in jobs if job.id not in late]

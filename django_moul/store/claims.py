@@ -1,0 +1,49 @@
+"""What a node holds while a job is its own, and what it gives back."""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from django_moul.store.failures import Failure
+from django_moul.store.limits import Limit
+
+
+class Claim(Struct, gc=False):
+    token: int
+    queue: str
+    id: str
+    worker: str
+    args: str
+    meta: str
+    attempt: int
+    max_attempts: int
+    timeout: float | None
+    due: float
+    expires: float | None
+    unique_key: str | None
+    gate: str | None
+    limit: Limit | None = None
+
+
+class Ending(Enum):
+    COMPLETED = auto()
+    FAILED = auto()
+    DISCARDED = auto()
+    CRASHED = auto()
+    # These use no attempt.
+    SNOOZED = auto()
+    INTERRUPTED = auto()
+    UNSTARTED = auto()
+    UNFIT = auto()
+
+
+class Outcome(Struct, gc=False):
+    claim: Claim
+    ending: Ending
+    result: str | None = None
+    failure: Failure | None = None
+    delay: float = 0
+    progress: str | None = None
+    waited: float = 0
+    ran: float = 0
+    signature: int | None = None  # Of the worker that the arguments did not fit.

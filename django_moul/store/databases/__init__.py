@@ -1,0 +1,61 @@
+"""The jobs' database, as this thread reaches it."""
+
+from copy import deepcopy
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from django.db import connections
+
+from django_moul.models import alias
+from django_moul.store.databases.base import BATCH, Database, Sql, batches
+
+__all__ = [
+    "BATCH",
+    "VENDORS",
+    "Database",
+    "Sql",
+    "batches",
+    "database",
+    "dedicated",
+    "disconnect",
+    "set_up",
+]
+
+VENDORS = {"sqlite": "SQLite", "postgresql": "PostgreSQL", "mysql": "MySQL"}
+
+
+def database() -> Database:
+    """The connection that the calling code uses too, so that work joins its transaction."""
+    connection = connections[alias()]
+    return _dialect(connection.vendor)(connection)
+
+
+def dedicated() -> Database:
+    """Give one of the engine's threads a connection of its own: outside any pool, and tuned."""
+    connection = connections.create_connection(alias())
+    connection.settings_dict = deepcopy(connection.settings_dict) | {"AUTOCOMMIT": True}
+    connections[connection.alias] = connection
+    db = _dialect(connection.vendor)(connection)
+    db.dedicate()
+    return db
+
+
+def set_up(connection: Any) -> None:
+    """Adjust any new connection of the project's that shares the jobs' database."""
+    if connection.alias == alias() and connection.vendor in VENDORS:
+        _dialect(connection.vendor)(connection).set_up()
+
+
+def disconnect() -> None:
+    """Close this thread's connections and the process's pools: none may cross a fork."""
+    for connection in connections.all(initialized_only=True):
+        connection.close()
+        if getattr(connection, "pool", None):
+            connection.close_pool()  # type: ignore[attr-defined]
+
+
+@cache
+def _dialect(vendor: str) -> type[Database]:
+    dialect: type[Database] = getattr(import_module(f"{__name__}.{vendor}"), VENDORS[vendor])
+    return dialect

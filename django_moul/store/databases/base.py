@@ -1,0 +1,263 @@
+"""Portable SQL on a Django connection, without the cost of the ORM's compiler.
+
+Statements mark a parameter with `?` and a list with `IN ?`. `BY <index>` after a table names the
+index to use. At the end, `FOR UPDATE` and `SKIP LOCKED` lock the rows read, `FOR DELETE` skips
+locked rows and also those that `AND KEEP` protects from deletion. `EPOCH(time)` and `CLOCK()`
+give seconds since 1970.
+"""
+
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import cache, lru_cache, partial
+from itertools import islice
+from typing import Any, ClassVar, TypeVar
+
+from django.db import transaction
+
+from django_moul import wake
+
+T = TypeVar("T")
+
+BATCH = 1000  # Rows that one transaction changes, so that none holds locks for long.
+CASES = 64  # A CASE is searched from the top, so long ones cost more than another statement.
+CASE_BYTES = 2**21
+COALESCE = 0.002  # A process wakes other hosts once in this long; those it wakes then look again.
+
+
+class Sql(str):
+    """An expression, as opposed to a value, for `Database.update`."""
+
+
+def batches(items: Iterable[T], size: int = BATCH) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch
+
+
+class Database:
+    spellings: ClassVar[dict[str, str]]  # Patterns in our SQL, and this database's words for them.
+    has_one_writer = False
+    poll_interval = 0.1
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        self.is_dedicated = False
+        self._afterwards: list[Callable[[], object]] | None = None
+
+    # Statements
+
+    def execute(self, sql: str, *params: Any) -> Any:
+        cursor = self.cursor()
+        with self.connection.wrap_database_errors:
+            cursor.execute(self._translate(sql), [*map(self.adapt, params)])
+        return cursor
+
+    def rows(self, sql: str, *params: Any) -> Sequence[Any]:
+        cursor = self.execute(sql, *params)
+        with self.connection.wrap_database_errors:
+            return cursor.fetchall()  # type: ignore[no-any-return]
+
+    def column(self, sql: str, *params: Any) -> list[Any]:
+        return [row[0] for row in self.rows(sql, *params)]
+
+    def many_rows(self, columns: str, source: str, *params: Any) -> Sequence[Any]:
+        """As `rows`, for hundreds of short ones on a busy node."""
+        return self.rows(f"SELECT {columns} FROM {source}", *params)
+
+    def distinct(self, column: str, source: str, *params: Any) -> list[Any]:
+        """The values of an index's next column, at one step each however many rows share them."""
+        return self.column(
+            f"""WITH RECURSIVE found(name) AS (
+                SELECT MIN({column}) FROM {source} UNION ALL
+                SELECT (SELECT MIN({column}) FROM {source} AND {column} > name)
+                FROM found WHERE name IS NOT NULL
+            ) SELECT name FROM found WHERE name IS NOT NULL""",
+            *params,
+            *params,
+        )
+
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        """Values go as they are, so pass times through `adapt` first."""
+        sql = f"INSERT INTO {table} ({', '.join(columns)}) VALUES (?{', ?' * (len(columns) - 1)})"
+        cursor = self.cursor()
+        with self.connection.wrap_database_errors:
+            if len(rows) == 1:
+                cursor.execute(self._translate(sql), rows[0])
+            else:
+                cursor.executemany(self._translate(sql), rows)
+
+    def update(
+        self, ids: Collection[Any], only: str = "", *params: Any, table: str = "moul_job", **to: Any
+    ) -> int:
+        """Set columns by id, and count the rows. A dict gives some rows a value of their own."""
+        own = [value for value in to.values() if type(value) is dict and value]
+        count = 0
+        for part in _parts(ids, own):
+            assignments, given = [], []
+            for column, value in to.items():
+                if type(value) is Sql:
+                    assignments.append(f"{column} = {value}")
+                elif type(value) is not dict:
+                    assignments.append(f"{column} = ?")
+                    given.append(value)
+                elif cases := [item for key in part if key in value for item in (key, value[key])]:
+                    whens = "WHEN ? THEN ? " * (len(cases) // 2)
+                    assignments.append(f"{column} = CASE id {whens}ELSE {column} END")
+                    given += cases
+            sql = f"UPDATE {table} BY PRIMARY SET {', '.join(assignments)} WHERE id IN ? {only}"
+            count += self.execute(sql, *given, part, *params).rowcount
+        return count
+
+    def delete(self, table: str, ids: list[Any]) -> None:
+        self.execute(f"DELETE FROM {table} WHERE id IN ?", ids)
+
+    def cursor(self) -> Any:
+        """The driver's own cursor, after the checks that Django makes before a query."""
+        self.connection.close_if_health_check_failed()
+        self.connection.ensure_connection()
+        self.connection.validate_no_broken_transaction()
+        with self.connection.wrap_database_errors:
+            return self.driver_cursor()
+
+    def driver_cursor(self) -> Any:
+        return self.connection.connection.cursor()
+
+    def adapt(self, value: Any) -> Any:
+        """A parameter as the driver takes it. Times must be in UTC."""
+        return value.isoformat(" ")[:-6] if isinstance(value, datetime) else value
+
+    def moment(self, value: datetime | str) -> datetime:
+        """A time as the driver returns it, in UTC."""
+        value = datetime.fromisoformat(value) if isinstance(value, str) else value
+        return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
+
+    @classmethod
+    @lru_cache(maxsize=512)
+    def _translate(cls, sql: str) -> str:
+        for pattern, replacement in cls.spellings.items():
+            sql = re.sub(pattern, replacement, sql)
+        return cls.placeholders(sql)
+
+    @classmethod
+    def placeholders(cls, sql: str) -> str:
+        return sql
+
+    # Transactions
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """A transaction that will write, or a savepoint in the caller's."""
+        if self._afterwards is not None:
+            yield
+            return
+        callbacks = self._afterwards = []
+        try:
+            outermost = not self.connection.in_atomic_block
+            with transaction.atomic(self.connection.alias):
+                self.begin(outermost)
+                yield
+        finally:
+            self._afterwards = None
+        for callback in callbacks:
+            callback()
+
+    def afterwards(self, callback: Callable[[], object]) -> None:
+        """Call this when the current `transaction` block has ended well."""
+        assert self._afterwards is not None
+        self._afterwards.append(callback)
+
+    def begin(self, outermost: bool) -> None:
+        """Runs first in each `transaction`."""
+
+    def give_way(self) -> None:
+        """Let the site's writers go first. Work that writes without a pause calls this."""
+
+    def take_turn(self) -> None:
+        """Until this transaction ends, be the only node that decides on limits and workflows."""
+
+    def clock(self) -> float:
+        """Seconds since 1970 by the database, which all hosts agree on."""
+        return float(self.rows("SELECT CLOCK()")[0][0])
+
+    # Connections
+
+    def set_up(self) -> None:
+        """Adjust a connection that has just opened, the project's or our own."""
+
+    def dedicate(self) -> None:
+        """Adjust the settings of one of the engine's connections, before it opens."""
+        self.is_dedicated = True
+
+    def prepare(self) -> None:
+        """Make the database and the bells' folder ready for nodes."""
+        os.makedirs(self.folder, 0o700, exist_ok=True)
+        if os.lstat(self.folder).st_uid != os.getuid():
+            raise PermissionError(f"{self.folder} belongs to another user; set TMPDIR elsewhere.")
+
+    def maintain(self) -> None:
+        """Upkeep that a node does each time it polls."""
+
+    # Waking
+
+    @property
+    def folder(self) -> str:
+        """Where this host's nodes keep their bells."""
+        settings = self.connection.settings_dict
+        return _private_folder(settings["HOST"], settings["PORT"], settings["NAME"])
+
+    def wake(self, queue: str = wake.LOOK) -> None:
+        """Tell the nodes about a queue, once the current transaction has committed."""
+        connection = self.connection
+        if not connection.in_atomic_block:
+            if connection.autocommit:
+                self.ring(queue)
+        elif not any(
+            getattr(hook[1], "rings", None) == queue for hook in connection.run_on_commit[-8:]
+        ):
+            ring: Any = partial(self.ring, queue)
+            ring.rings = queue
+            connection.on_commit(ring)
+
+    def wake_all(self, queues: Collection[str]) -> None:
+        for queue in queues if len(queues) < 4 else [wake.LOOK]:
+            self.wake(queue)
+
+    def ring(self, queue: str) -> None:
+        wake.ring(self.folder, queue)
+
+    def listen(self) -> int | None:
+        """Subscribe to other hosts' wake-ups, and return the descriptor that they arrive on."""
+        return None
+
+    def heard(self) -> set[str]:
+        """The wake-ups that have arrived on this connection."""
+        return set()
+
+
+def _parts(ids: Collection[Any], own: list[dict[Any, Any]]) -> Iterator[list[Any]]:
+    """Split ids so that no statement carries too many values of their own, or too long."""
+    if not own:
+        yield from batches(ids, 10 * BATCH)
+        return
+    part, size = [], 0
+    for key in ids:
+        part.append(key)
+        for given in own:
+            if type(value := given.get(key)) is str:
+                size += len(value)
+        if len(part) == CASES or size > CASE_BYTES:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part
+
+
+@cache
+def _private_folder(*address: object) -> str:
+    digest = hashlib.sha256(" ".join(map(str, address)).encode()).hexdigest()[:16]
+    return os.path.join(tempfile.gettempdir(), f"moul-{os.getuid()}-{digest}")

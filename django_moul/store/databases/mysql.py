@@ -1,0 +1,45 @@
+"""MySQL and MariaDB, where a statement that strays from its index waits on unrelated rows."""
+
+from typing import Any
+
+from django_moul import conf
+from django_moul.store.databases.base import Database
+
+
+class MySQL(Database):
+    spellings = {
+        r"(?<!ORDER)(?<!GROUP) BY (\w+)": r" FORCE INDEX (\1)",
+        "SKIP LOCKED$|FOR DELETE$": "FOR UPDATE SKIP LOCKED",
+        "AND KEEP$": "AND state = 'completed' LOCK IN SHARE MODE",
+        r"CLOCK\(\)": "1e-6 * TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
+        r"EPOCH\(": "1e-6 * TIMESTAMPDIFF(MICROSECOND, '1970-01-01', ",
+        r"\?": "%s",
+    }
+
+    def adapt(self, value: Any) -> Any:
+        return tuple(value or [None]) if type(value) is list else super().adapt(value)
+
+    def distinct(self, column: str, source: str, *params: Any) -> list[Any]:
+        # Its optimiser would scan the whole index for the portable form.
+        found: list[Any] = []
+        sql = f"SELECT {column} FROM {source} AND {column} > ? ORDER BY {column} LIMIT 1"
+        while following := self.column(sql, *params, found[-1] if found else ""):
+            found += following
+        return found
+
+    def delete(self, table: str, ids: list[Any]) -> None:
+        self.execute(f"DELETE {table} FROM {table} BY PRIMARY WHERE id IN ?", ids)
+
+    def take_turn(self) -> None:
+        self.execute("INSERT INTO moul_lock (id) VALUES (1) ON DUPLICATE KEY UPDATE id = 1")
+
+    def dedicate(self) -> None:
+        super().dedicate()
+        lease = max(2, round(conf.settings().lease))
+        options = self.connection.settings_dict["OPTIONS"]
+        options["isolation_level"] = "read committed"
+        for name in ("connect_timeout", "read_timeout", "write_timeout"):
+            options.setdefault(name, max(10, lease))
+        # A frozen node is cut off, or its locks would keep its jobs from being rescued.
+        commands = [options.get("init_command", "").rstrip("; "), f"SET wait_timeout = {lease}"]
+        options["init_command"] = "; ".join(filter(None, commands))

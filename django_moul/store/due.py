@@ -1,0 +1,61 @@
+"""What there is to do: queues with work, jobs that have fallen due, and notes to recheck."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from django_moul.store import changes, gates, pauses, workflows
+from django_moul.store.databases import BATCH, Database
+
+_LATER = "moul_job BY moul_later WHERE state = '{}'"
+_STATES = ("scheduled", "retryable")
+_NEVER = float("inf")
+
+
+class Outlook(NamedTuple):
+    """When the next job and the next note fall due, in seconds since 1970, and what is paused."""
+
+    job: float = _NEVER
+    recheck: float = _NEVER
+    paused: dict[str, set[str]] = {}
+
+    def is_paused(self, queue: str) -> bool:
+        return "" in self.paused.get(queue, ())
+
+
+def queues(db: Database) -> list[str]:
+    return db.distinct("queue", "moul_job BY moul_available WHERE state = 'available'")
+
+
+def outlook(db: Database) -> Outlook:
+    jobs = ", ".join(f"(SELECT MIN(scheduled_at) FROM {_LATER.format(s)})" for s in _STATES)
+    others = "(SELECT MIN(due_at) FROM moul_recheck), (SELECT COUNT(*) FROM moul_pause)"
+    *row, any_paused = db.rows(f"SELECT {jobs}, {others}")[0]
+    scheduled, retryable, note = (db.moment(time).timestamp() if time else _NEVER for time in row)
+    return Outlook(min(scheduled, retryable), note, pauses.paused(db) if any_paused else {})
+
+
+def stage(db: Database) -> None:
+    """Make a batch of due jobs available."""
+    for state in _STATES:
+        source = f"{_LATER.format(state)} AND scheduled_at <= ? ORDER BY scheduled_at LIMIT ?"
+        rows = db.many_rows("id, queue", f"{source} SKIP LOCKED", changes.now(), BATCH)
+        db.update([job_id for job_id, _ in rows], state="available")
+        db.wake_all({queue for _, queue in rows})
+
+
+def recheck(db: Database, workers: gates.Workers) -> None:
+    """Act on a batch of due notes."""
+    db.take_turn()
+    source = "moul_recheck WHERE due_at <= ? ORDER BY due_at LIMIT ?"
+    if not (notes := db.many_rows("id, kind, subject", source, changes.now(), BATCH)):
+        return
+    db.delete("moul_recheck", [note for note, _, _ in notes])
+    subjects = defaultdict(set)
+    for _, kind, subject in notes:
+        subjects[kind].add(subject)
+    if subjects["upstream"]:
+        subjects["dependant"] |= workflows.follow_upstream(db, subjects["upstream"])
+    if subjects["dependant"]:
+        workflows.decide(db, subjects["dependant"])
+    if subjects["gate"]:
+        gates.release(db, subjects["gate"], workers)

@@ -1,0 +1,55 @@
+"""Errors as they are stored: bounded, and safe in any database."""
+
+import re
+import traceback
+from typing import Self
+
+from msgspec import Struct
+
+MAX_MESSAGE = 2_000
+MAX_TRACEBACK = 10_000
+
+_PARTICULARS = re.compile(r"[^\s'\"(\[=]*[\d@][^\s'\",)\]]*")
+
+
+class Failure(Struct, frozen=True):
+    exception: str
+    message: str
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException, trace: str | None = None) -> Self:
+        try:
+            message = str(error)
+        except BaseException:
+            message = "<the exception's str() failed>"
+        if trace is None:
+            trace = _format(error) if error.__traceback__ else ""
+        kind = f"{type(error).__module__}.{type(error).__qualname__}"
+        return cls(tame(kind, 255), tame(message, MAX_MESSAGE), tame(trace, MAX_TRACEBACK))
+
+    @property
+    def line(self) -> str:
+        name, first_line = self.exception.rpartition(".")[2], self.message.partition("\n")[0]
+        return f"{name}: {first_line}".removesuffix(": ")[:255].rstrip()
+
+    @property
+    def cause(self) -> str:
+        """The line without ids, numbers or addresses, so that like failures fall together."""
+        name, colon, message = self.line.partition(":")
+        return (name + colon + _PARTICULARS.sub("…", message))[:190].rstrip()
+
+
+def _format(error: BaseException) -> str:
+    try:
+        return "".join(traceback.format_exception(error))
+    except BaseException:
+        return "".join(traceback.format_tb(error.__traceback__))
+
+
+def tame(text: str, limit: int) -> str:
+    if len(text) > limit:
+        text = (
+            f"{text[: limit // 2]} … [{len(text) - limit} characters cut] … {text[-limit // 2 :]}"
+        )
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

@@ -1,0 +1,144 @@
+"""Retry, cancel and delete: the one implementation behind Python, REST, the admin and the CLI."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from django.db.models import QuerySet
+
+from django_moul.exceptions import JobCancelled, JobExecuting
+from django_moul.models import Job, Progress
+from django_moul.store import changes, workflows
+from django_moul.store.changes import Change, Row
+from django_moul.store.databases import BATCH, Database, batches, database
+
+WINDOW = 50 * BATCH  # Ids read at a time: each read may have to sort all that match.
+
+Action = Callable[[Database, list[Row]], int]
+
+
+class Retried(int):
+    """How many jobs were retried. `cancelled` counts those left out as someone cancelled them."""
+
+    cancelled = 0
+
+
+def retry_all(jobs: QuerySet[Job], include_cancelled: bool, progress: Progress | None) -> Retried:
+    left_out = 0
+
+    def retry_discarded(db: Database, rows: list[Row]) -> int:
+        nonlocal left_out
+        dead = [row for row in rows if row.state == "discarded"]
+        wanted = [row for row in dead if include_cancelled or not row.cancelled]
+        left_out += len(dead) - len(wanted)
+        return _retry(db, wanted)
+
+    retried = Retried(
+        _in_batches(_unsliced(jobs).filter(state="discarded"), retry_discarded, progress)
+    )
+    retried.cancelled = left_out
+    return retried
+
+
+def cancel_all(jobs: QuerySet[Job], progress: Progress | None) -> int:
+    return _in_batches(_unsliced(jobs).exclude(state__in=changes.FINISHED), _cancel, progress)
+
+
+def delete_all(jobs: QuerySet[Job], progress: Progress | None) -> int:
+    return _in_batches(_unsliced(jobs), delete, progress)
+
+
+def retry_one(job: Job) -> bool:
+    return _on_one(job, _retry)
+
+
+def cancel_one(job: Job) -> bool:
+    return _on_one(job, _cancel)
+
+
+def delete_one(job: Job) -> int:
+    def delete_or_refuse(db: Database, rows: list[Row]) -> int:
+        if rows and rows[0].state == "executing":
+            raise JobExecuting(f"{job.id} is executing; cancel it first.")
+        return delete(db, rows)
+
+    return _apply(delete_or_refuse, [job.id])
+
+
+def _retry(db: Database, rows: list[Row]) -> int:
+    now = changes.now()
+    hurried: Change = {"state": "available", "scheduled_at": now}
+    afresh = (
+        hurried | {"attempt": 0} | dict.fromkeys(["discarded_at", "cancelled_at", "expires_at"])
+    )
+    moves = [(row, hurried) for row in rows if row.state in ("scheduled", "retryable")]
+    for row in rows:
+        if row.state == "discarded":
+            # One that never got past its upstream jobs goes back to waiting for them.
+            moves.append((row, afresh | {"state": "waiting"} if row.run_when else afresh))
+    changes.move(db, moves)
+    changes.recheck(db, "dependant", [row.id for row, _ in moves if row.run_when])
+    return len(moves)
+
+
+def _cancel(db: Database, rows: list[Row]) -> int:
+    now = changes.now()
+    discarded = changes.discard(JobCancelled("Cancelled."), now) | {"unique_key": None}
+    moves = [
+        (row, {"cancelled_at": now} | ({"watched": True} if row.claim is not None else discarded))
+        for row in rows
+        if row.state not in changes.FINISHED and not row.cancelled
+    ]
+    changes.move(db, moves)
+    db.wake()
+    return sum(row.state not in changes.FINISHED for row in rows)
+
+
+def delete(db: Database, rows: list[Row]) -> int:
+    rows = [row for row in rows if row.state != "executing"]
+    outcomes = {row.id: "completed" if row.state == "completed" else "deleted" for row in rows}
+    is_done = False
+    while not is_done:
+        dependants, is_done = workflows.copy_outcomes(db, outcomes)
+        changes.recheck(db, "dependant", dependants)
+    changes.recheck(db, "gate", {row.gate for row in rows if row.gate and row.state != "completed"})
+    # Django's own delete, so that the project's foreign keys to jobs are honoured.
+    QuerySet.delete(Job.objects.filter(pk__in=list(outcomes)).only("id"))
+    return len(rows)
+
+
+def _on_one(job: Job, action: Action) -> bool:
+    changed = _apply(action, [job.id])
+    if Job.objects.filter(pk=job.id).exists():
+        job.refresh_from_db()
+    return bool(changed)
+
+
+def _apply(action: Action, ids: list[str]) -> int:
+    db = database()
+    db.give_way()
+    with db.transaction():
+        return action(db, changes.lock(db, ids))
+
+
+def _in_batches(jobs: QuerySet[Job], action: Action, progress: Progress | None) -> int:
+    total = 0
+    for count in map(partial(_apply, action), batches(_ids(jobs))):
+        total += count
+        if progress:
+            progress(count)
+    return total
+
+
+def _unsliced(jobs: QuerySet[Job]) -> QuerySet[Job]:
+    if not jobs.query.is_sliced:
+        return jobs
+    return Job.objects.filter(pk__in=list(jobs.values_list("id", flat=True)))
+
+
+def _ids(jobs: QuerySet[Job]) -> Iterator[str]:
+    """Each matching job once, even if acting on it makes it match again."""
+    ids = jobs.order_by("id").values_list("id", flat=True)
+    window = list(ids[:WINDOW])
+    while window:
+        yield from window
+        window = list(ids.filter(id__gt=window[-1])[:WINDOW]) if len(window) == WINDOW else []

@@ -1,0 +1,52 @@
+"""Paused queues and workers."""
+
+from django_moul import checking, options
+from django_moul.fields import as_django_time
+from django_moul.models import Pause
+from django_moul.store import changes, limits
+from django_moul.store.databases import Database, database
+
+_PREFIX = "pause:"
+_CHECKS = {"queue": options.queue_name, "worker": options.worker_name}
+
+
+def pause(queue: str, worker: str | None = None) -> bool:
+    """Start no more jobs of a queue, or of one worker in it. False if that was so already."""
+    checking.clean({"queue": queue or "", "worker": worker}, _CHECKS, "option")
+    db = database()
+    with db.transaction():
+        fields = {"queue": queue, "worker": worker, "paused_at": as_django_time(changes.now())}
+        _, created = Pause.objects.get_or_create(gate=gate(queue, worker), defaults=fields)
+        db.wake()
+    return created
+
+
+def resume(queue: str, worker: str | None = None) -> bool:
+    """Undo the `pause` that had these arguments. False if there was none."""
+    checking.clean({"queue": queue or "", "worker": worker}, _CHECKS, "option")
+    db = database()
+    with db.transaction():
+        deleted, _ = Pause.objects.filter(gate=gate(queue, worker)).delete()
+        changes.recheck(db, "gate", [gate(queue, worker)])
+    return bool(deleted)
+
+
+def paused(db: Database) -> dict[str, set[str]]:
+    """Paused workers by queue. The empty name stands for the whole queue."""
+    found: dict[str, set[str]] = {}
+    for queue, worker in db.rows("SELECT queue, worker FROM moul_pause"):
+        found.setdefault(queue, set()).add(worker or "")
+    return found
+
+
+def gate(queue: str, worker: str | None) -> str:
+    return _PREFIX + limits.digest(queue, worker or "")
+
+
+def is_pause(gate: str) -> bool:
+    return gate.startswith(_PREFIX)
+
+
+def closed(db: Database, gates: list[str]) -> list[str]:
+    gates = list(filter(is_pause, gates))
+    return gates and db.column("SELECT gate FROM moul_pause WHERE gate IN ?", gates)

@@ -1,0 +1,51 @@
+"""Deleting what has been kept long enough."""
+
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime, timedelta
+
+from django_moul.models import RateUse, Total
+from django_moul.store import changes, manage
+from django_moul.store.databases import BATCH, Database, database
+
+KEEP_TOTALS = timedelta(days=2)
+
+_COMPLETED = "moul_job BY moul_completed WHERE state = 'completed'"
+
+
+def prune(keep: Callable[[str], float]) -> Iterator[int]:
+    """Works a batch at each step, and yields how many jobs that deleted."""
+    db, now = database(), changes.now()
+    RateUse.objects.filter(ends__lt=db.clock()).delete()
+    Total.objects.filter(minute__range=(1, (now - KEEP_TOTALS).timestamp() // 60)).delete()
+    for worker in db.distinct("worker", _COMPLETED):
+        since, until = datetime.fromtimestamp(0, UTC), now - timedelta(seconds=keep(worker))
+        skipped = 0  # Jobs that completed just at `since` and have to stay.
+        while rows := db.rows(
+            f"""SELECT id, completed_at FROM {_COMPLETED} AND worker = ?
+            AND completed_at BETWEEN ? AND ? ORDER BY completed_at LIMIT ? OFFSET ?""",
+            *(worker, since, until, BATCH, skipped),
+        ):
+            deleted = _delete_unneeded(db, [job_id for job_id, _ in rows])
+            last = rows[-1][1]
+            skipped = skipped if db.moment(last) == since else 0
+            skipped += sum(at == last and job_id not in deleted for job_id, at in rows)
+            since = db.moment(last)
+            yield len(deleted)
+            db = database()  # The connection may have been replaced in the meantime.
+
+
+def _delete_unneeded(db: Database, ids: list[str]) -> set[str]:
+    db.give_way()
+    with db.transaction():
+        rows = changes.lock(db, ids, "FOR DELETE")
+        needed = set(
+            db.column(
+                """SELECT DISTINCT upstream_id FROM moul_dependency BY moul_dependants_of
+                WHERE upstream_id IN ?
+                AND (SELECT state FROM moul_job WHERE id = job_id) != 'completed'""",
+                ids,
+            )
+        )
+        rows = [row for row in rows if row.id not in needed and row.state == "completed"]
+        manage.delete(db, rows)
+    return {row.id for row in rows}

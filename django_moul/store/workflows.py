@@ -1,0 +1,121 @@
+"""Jobs that come after others.
+
+Each dependency keeps a copy of its upstream job's outcome, so that deciding on a dependant takes
+a few index look-ups however many jobs it follows. Nodes update the copies in turn, after the
+change has committed, which leaves no moment for a release to be missed in.
+"""
+
+from collections.abc import Collection, Sequence
+from datetime import datetime, timedelta
+
+from django_moul.exceptions import InvalidJob, UpstreamDeleted
+from django_moul.store import changes
+from django_moul.store.databases import BATCH, Database, batches
+
+TWIN = "twin"  # A unique job that takes the result of another, or runs if that one fails.
+SOON = timedelta(milliseconds=50)
+
+Dependencies = Sequence[tuple[str, tuple[str, ...] | None]]
+
+
+def check_upstream(db: Database, jobs: Dependencies, known: Collection[str] = ()) -> None:
+    """Each upstream job must be stored or earlier in the list, which also rules out cycles."""
+    known = set(known)
+    for ids in batches({upstream for _, after in jobs for upstream in after or ()}):
+        db.rows("SELECT id FROM moul_job BY PRIMARY WHERE id IN ? AND KEEP", ids)
+        known.update(db.column("SELECT id FROM moul_job BY PRIMARY WHERE id IN ?", ids))
+    for job_id, after in jobs:
+        for upstream in after or ():
+            if upstream not in known:
+                raise InvalidJob(f"after names an unknown job, {upstream!r}.", "after")
+        known.add(job_id)
+
+
+def link(db: Database, jobs: Dependencies) -> None:
+    edges = ((job_id, upstream, "pending") for job_id, after in jobs for upstream in after or ())
+    for rows in batches(edges):
+        db.insert("moul_dependency", ("job_id", "upstream_id", "outcome"), rows)
+        changes.recheck(db, "upstream", {upstream for _, upstream, _ in rows})
+    changes.recheck(db, "dependant", [job_id for job_id, after in jobs if after == ()])
+
+
+def follow_upstream(db: Database, ids: set[str]) -> set[str]:
+    """Watch these jobs and copy their outcomes. Returns the dependants that this concerns."""
+    rows, busy = _lock(db, "upstream", ids)
+    if unwatched := [row.id for row in rows if not row.watched and row.state != "completed"]:
+        db.update(unwatched, watched=True)
+    outcomes = dict.fromkeys(ids - busy, "deleted")
+    outcomes |= {row.id: row.state if row.state in changes.FINISHED else "pending" for row in rows}
+    dependants, is_done = copy_outcomes(db, outcomes)
+    if not is_done:
+        changes.recheck(db, "upstream", outcomes)
+    return dependants
+
+
+def copy_outcomes(db: Database, outcomes: dict[str, str]) -> tuple[set[str], bool]:
+    """Update a batch of dependencies. Returns their jobs, and whether that was all of them."""
+    dependants, is_done = set[str](), True
+    for outcome in set(outcomes.values()):
+        stale = db.many_rows(
+            "id, job_id",
+            "moul_dependency BY moul_dependants_of WHERE upstream_id IN ? AND outcome IN ? LIMIT ?",
+            [job_id for job_id in outcomes if outcomes[job_id] == outcome],
+            [other for other in ("pending", "discarded") if other != outcome],
+            BATCH,
+        )
+        db.update([edge for edge, _ in stale], table="moul_dependency", outcome=outcome)
+        dependants.update(job_id for _, job_id in stale)
+        is_done &= len(stale) < BATCH
+    return dependants, is_done
+
+
+def decide(db: Database, ids: set[str]) -> None:
+    """Release or end the dependants whose upstream jobs have settled the matter."""
+    locked, _ = _lock(db, "dependant", ids)
+    rows = {row.id: row for row in locked if row.state == "waiting" and row.run_when}
+    if not rows:
+        return
+    exists = ", ".join(
+        f"""(SELECT 1 FROM moul_dependency BY moul_upstream_of
+        WHERE job_id = moul_job.id AND outcome = '{outcome}' LIMIT 1)"""
+        for outcome in ("pending", "discarded", "deleted")
+    )
+    found = db.many_rows(f"id, {exists}", "moul_job BY PRIMARY WHERE id IN ?", list(rows))
+    now = changes.now()
+    decisions = ((rows[i], _decision(db, rows[i], now, *upstream)) for i, *upstream in found)
+    changes.move(db, [(row, change) for row, change in decisions if change])
+
+
+def _decision(
+    db: Database, row: changes.Row, now: datetime, pending: bool, discarded: bool, deleted: bool
+) -> changes.Change | None:
+    release: changes.Change = {"state": "scheduled", "run_when": None}
+    if row.due <= now.timestamp():
+        release |= {"state": "available", "scheduled_at": now}
+    if row.run_when == "completed":
+        if deleted:
+            return changes.discard(UpstreamDeleted("A job that it needed was deleted."), now)
+        return None if pending or discarded else release
+    if row.run_when == "finished":
+        return None if pending else release
+    if discarded or deleted:
+        return release
+    if pending:
+        return None
+    result = _upstream_result(db, row.id) if row.run_when == TWIN else None
+    return {"state": "completed", "completed_at": now, "result": result}
+
+
+def _upstream_result(db: Database, job_id: str) -> str | None:
+    sql = """SELECT result FROM moul_dependency JOIN moul_job ON moul_job.id = upstream_id
+        WHERE job_id = ?"""
+    return next(iter(db.column(sql, job_id)), None)
+
+
+def _lock(db: Database, kind: changes.Kind, ids: set[str]) -> tuple[list[changes.Row], set[str]]:
+    """Lock what is free, and come back for the rest: a node never waits during its turn."""
+    rows = changes.lock(db, ids, "SKIP LOCKED")
+    if busy := ids - {row.id for row in rows}:
+        busy = set(db.column("SELECT id FROM moul_job BY PRIMARY WHERE id IN ?", list(busy)))
+        changes.recheck(db, kind, busy, changes.now() + SOON)
+    return rows, busy

@@ -1,0 +1,140 @@
+"""Python values as stored JSON: within limits, and only if they come back as they went in."""
+
+import dataclasses
+import json
+import re
+import reprlib
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+from django.db.models import Model, QuerySet
+from django.utils.functional import Promise
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 64
+
+_NUL = re.compile(rb"(?<!\\)(?:\\\\)*\\u0000")
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
+
+
+def _simplify(value: object) -> object:
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, Model | QuerySet):
+        raise TypeError("a model instance or queryset; pass primary keys")
+    if isinstance(value, Promise):
+        raise TypeError("a lazy string; pass str() of it")
+    raise TypeError(f"a {type(value).__name__}; pass plain data")
+
+
+def _revive(kind: type, value: Any) -> object:
+    return value if kind is object else kind(value)
+
+
+def _describe(kind: type) -> dict[str, Any]:
+    if kind is object or issubclass(kind, PurePath):
+        return {"type": "string"}
+    raise TypeError(kind)
+
+
+_encode = msgspec.json.Encoder(enc_hook=_simplify).encode
+loads = msgspec.json.Decoder().decode
+
+
+def encode(value: object) -> bytes:
+    """The value as JSON that every database takes. ValueError's text finishes "<name> …"."""
+    try:
+        data = _encode(value)
+    except TypeError as error:
+        raise ValueError(f"cannot be stored: {error}") from None
+    except UnicodeEncodeError:
+        raise ValueError("holds a lone surrogate; pass valid text, or bytes") from None
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    if len(data) > 7:  # Anything shorter is too short to break a rule.
+        if len(data) > MAX_BYTES:
+            raise ValueError("is larger than 1 MiB; store it elsewhere and pass a reference")
+        if b"\\u0000" in data and _NUL.search(data):
+            raise ValueError("holds a NUL character; remove it, or pass bytes")
+        if data[0] in b"[{" and data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+            _check_depth(loads(data))
+    return data
+
+
+def lenient(value: object) -> str:
+    """As `encode`, for a result: dates and the like may become text, but no number a null."""
+    data = encode(value)
+    if b"null" in data:
+        try:
+            json.dumps(value, allow_nan=False, skipkeys=True, default=lambda _: None)
+        except ValueError:
+            raise ValueError("holds NaN or infinity, which JSON cannot") from None
+    return data.decode()
+
+
+def dumps(value: object) -> str:
+    """JSON for data of our own making, which needs no checks."""
+    return _encode(value).decode()
+
+
+def _check_depth(value: object) -> None:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+    if level:
+        raise ValueError(_TOO_DEEP)
+
+
+class Codec:
+    """Carries values of one annotation. One that msgspec cannot build means plain JSON."""
+
+    def __init__(self, annotation: object = Any) -> None:
+        try:
+            msgspec.json.schema(annotation, schema_hook=_describe)
+            decoder = msgspec.json.Decoder(annotation, dec_hook=_revive)
+        except Exception:
+            decoder = msgspec.json.Decoder()
+        self.decode = decoder.decode
+
+    def encode(self, value: object) -> bytes:
+        data = encode(value)
+        try:
+            arrived = self.decode(data)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"does not fit its annotation: {error}") from None
+        if value != arrived:
+            _compare(value, arrived)
+        return data
+
+
+PLAIN = Codec()
+
+
+def _compare(sent: Any, arrived: Any) -> None:
+    """Raise for the first part that changed, other than from a tuple to a list."""
+    if dataclasses.is_dataclass(sent) and type(sent) is type(arrived):
+        for field in dataclasses.fields(sent):
+            _compare(getattr(sent, field.name), getattr(arrived, field.name))
+    elif isinstance(sent, list | tuple) and isinstance(arrived, list | tuple):
+        for pair in zip(sent, arrived, strict=True):
+            _compare(*pair)
+    elif isinstance(sent, Mapping) and isinstance(arrived, dict) and sent.keys() == arrived.keys():
+        for key in sent:
+            _compare(sent[key], arrived[key])
+    elif isinstance(sent, datetime) and isinstance(arrived, datetime):
+        _compare(sent.isoformat(), arrived.isoformat())  # `==` is false in a repeated hour.
+    elif sent != arrived:
+        advice = "JSON has no such number" if isinstance(sent, float) else "annotate its real type"
+        raise ValueError(
+            f"holds {reprlib.repr(sent)}, which would arrive as {reprlib.repr(arrived)}; {advice}"
+        )

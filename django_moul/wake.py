@@ -1,0 +1,71 @@
+"""Waking the nodes on this host. Each listens on a named pipe, its bell, in a shared folder.
+
+A bell with no listener also proves that its node is dead, which a process id cannot.
+"""
+
+import errno
+import os
+from contextlib import suppress
+from pathlib import Path
+
+LOOK = ""  # Rung in place of a queue's name: something else changed.
+_NUDGE = "-"
+
+
+class Bell:
+    def __init__(self, folder: str, node: str) -> None:
+        unfinished = Path(folder, f".{node}")
+        os.mkfifo(unfinished)
+        unfinished.chmod(0o622)  # The site may run as another user.
+        self.fd = os.open(unfinished, os.O_RDWR | os.O_NONBLOCK)
+        unfinished.rename(Path(folder, node))
+
+    def heard(self) -> set[str]:
+        """The names rung since the last call."""
+        try:
+            return set(os.read(self.fd, 2**16).decode(errors="replace").splitlines()) - {_NUDGE}
+        except BlockingIOError:
+            return set()
+
+    def nudge(self) -> None:
+        """Wake the listener, with nothing to hear."""
+        with suppress(BlockingIOError):
+            os.write(self.fd, f"{_NUDGE}\n".encode())
+
+
+def ring(folder: str, queue: str) -> None:
+    """A hint, which never fails: nodes also poll."""
+    for node in _nodes(folder):
+        with suppress(OSError):
+            fd = _open(folder, node)
+            try:
+                os.write(fd, f"{queue}\n".encode())
+            finally:
+                os.close(fd)
+
+
+def dead_nodes(folder: str) -> list[str]:
+    dead = []
+    for node in _nodes(folder):
+        try:
+            os.close(_open(folder, node))
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                dead.append(node)
+    return dead
+
+
+def remove(folder: str, node: str) -> None:
+    with suppress(OSError):
+        os.unlink(f"{folder}/{node}")
+
+
+def _open(folder: str, node: str) -> int:
+    return os.open(f"{folder}/{node}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+
+def _nodes(folder: str) -> list[str]:
+    try:
+        return [name for name in os.listdir(folder) if name[0] != "."]
+    except OSError:
+        return []
