@@ -56,7 +56,7 @@ class Slots:
             try:
                 self._free.pop()
             except IndexError:
-                return None
+                return
             if not (attempt := self._take()):
                 self._free.append(0)
             elif on_loop and attempt.is_async:

@@ -23,7 +23,7 @@ WRITES = ("BEGIN", "INSER", "UPDAT", "DELET")
 
 class SQLite(Database):
     spellings = {
-        " BY PRIMARY|SKIP LOCKED$|FOR UPDATE$|FOR DELETE$|AND KEEP$": "",
+        " BY PRIMARY|SKIP LOCKED|FOR UPDATE|FOR DELETE|AND KEEP": "",
         r"(?<!ORDER)(?<!GROUP) BY (\w+)": r" INDEXED BY \1",
         r"IN \?": "IN (SELECT value FROM json_each(?))",
         r"EPOCH\(": "-210866760000 + 86400 * julianday(",

@@ -1,0 +1,47 @@
+"""Workers that many tests use. One that serves a single topic lives beside its tests."""
+
+import asyncio
+import time
+
+from django_moul import current_job, worker
+from django_moul.jobs.periodic import schedules
+from tests.events import happened, record
+
+schedules.clear()  # The shop's would add jobs to whichever test was running at the tick.
+
+
+@worker
+def echo(value=None):
+    record("ran", value=value)
+    return value
+
+
+@worker
+async def aecho(value=None):
+    record("ran", value=value)
+    return value
+
+
+@worker(backoff=lambda attempt: 0)
+def fail(message: str = "boom"):
+    record("failing")
+    raise ValueError(message)
+
+
+@worker
+def hold(until: str = "go", obedient: bool = True):
+    """Run until the test records `until` or, if obedient, until told to stop."""
+    record("holding")
+    while not happened(until) and not (obedient and current_job().cancelled):
+        time.sleep(0.01)
+    record("released")
+
+
+@worker
+async def ahold(until: str = "go"):
+    record("holding")
+    try:
+        while not happened(until):
+            await asyncio.sleep(0.01)
+    finally:
+        record("released")

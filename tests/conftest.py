@@ -1,0 +1,35 @@
+import shutil
+
+import pytest
+from django.db import connection
+from hypothesis import settings as hypothesis_settings
+
+from django_moul.store.databases import database
+from tests.processes import Site
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """`@pytest.mark.on("postgresql", …)` keeps a test to the databases that it is about."""
+    items[:] = [
+        item
+        for item in items
+        if all(connection.vendor in mark.args for mark in item.iter_markers("on"))
+    ]
+
+
+@pytest.fixture(autouse=True)
+def events_file(tmp_path, monkeypatch):
+    (tmp_path / "events").touch()
+    monkeypatch.setenv("TEST_EVENTS", str(tmp_path / "events"))
+
+
+@pytest.fixture
+def site(transactional_db, tmp_path):
+    """Starts workers and other processes on the test's database, and kills them afterwards."""
+    site = Site(tmp_path)
+    yield site
+    site.close()
+    shutil.rmtree(database().folder, ignore_errors=True)
