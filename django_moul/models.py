@@ -135,15 +135,19 @@ class Job(models.Model):
                 only=Q(state="scheduled") | Q(state="retryable"),
                 fields=["state", "scheduled_at", "queue"],
             ),
-            PartialIndex(name="moul_waiting", only=Q(state="waiting"), fields=["queue"]),
+            PartialIndex(
+                name="moul_waiting",
+                only=Q(state="waiting") | Q(state="scheduled") | Q(state="retryable"),
+                fields=["state", "queue", "scheduled_at"],
+            ),
             PartialIndex(name="moul_executing", only=Q(state="executing"), fields=["claim"]),
             PartialIndex(
                 name="moul_completed", only=Q(state="completed"), fields=["worker", "completed_at"]
             ),
             PartialIndex(
-                name="moul_discarded",
-                only=Q(state="discarded"),
-                fields=["worker", "cause", "queue", "discarded_at"],
+                name="moul_failed",
+                only=Q(state="discarded") | Q(state="retryable"),
+                fields=["state", "worker", "cause", "queue", "discarded_at"],
             ),
             PartialIndex(
                 name="moul_unique", only=Q(unique_key__isnull=False), fields=["unique_key"]
@@ -189,6 +193,21 @@ class Job(models.Model):
         from django_moul.store import results
 
         return await results.await_(self, timeout)
+
+
+class Overview(Job):
+    """The admin lists only models, so each of its other pages needs one."""
+
+    class Meta:
+        proxy = True
+        default_permissions = ()
+        verbose_name_plural = "overview"
+
+
+class DeadLetter(Job):
+    class Meta:
+        proxy = True
+        default_permissions = ()
 
 
 class Internal(models.Model):

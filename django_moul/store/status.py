@@ -15,11 +15,11 @@ from django_moul.store.databases import Database, database
 
 _INDEXES = {
     "available": "moul_available",
-    "scheduled": "moul_later",
+    "scheduled": "moul_waiting",
     "waiting": "moul_waiting",
     "executing": "moul_executing",
-    "retryable": "moul_later",
-    "discarded": "moul_discarded",
+    "retryable": "moul_waiting",
+    "discarded": "moul_failed",
 }
 _TIMED = ("available", "scheduled", "retryable")
 _DAY = 24 * 60
