@@ -16,8 +16,21 @@ from django_moul.exceptions import InvalidJob
 
 _dotted_paths = checking.several(checking.text(r"\w+(\.\w+)*", "a list of dotted paths"))
 
+
+def _secret(given: object) -> str:
+    if not isinstance(given, str):
+        raise InvalidJob(f"must be text, not {type(given).__name__}.")
+    return given
+
+
+def _lease(given: object) -> float:
+    if (seconds := checking.duration(given)) < 1:
+        raise ValueError("must be a second or more")
+    return seconds
+
+
 _CHECKS: dict[str, checking.Check] = {
-    "ADMIN_KEY": checking.satisfying(lambda key: isinstance(key, str), "text"),
+    "ADMIN_KEY": _secret,
     "API_WORKERS": checking.several(options.worker_name),
     "CONCURRENCY": checking.integer(1, 10_000),
     "DATABASE": checking.satisfying(
@@ -28,9 +41,7 @@ _CHECKS: dict[str, checking.Check] = {
     "EAGER": checking.flag,
     "IMPORTS": _dotted_paths,
     "KEEP_COMPLETED": checking.duration,
-    "LEASE": lambda given: checking.satisfying(lambda seconds: seconds >= 1, "a second or more")(
-        checking.duration(given)
-    ),
+    "LEASE": _lease,
     "MIDDLEWARE": _dotted_paths,
     "SHUTDOWN_GRACE": checking.duration,
 }

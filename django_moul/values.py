@@ -69,17 +69,26 @@ def encode(value: object) -> bytes:
 def lenient(value: object) -> str:
     """As `encode`, for a result: dates and the like may become text, but no number a null."""
     data = encode(value)
-    if b"null" in data:
-        try:
-            json.dumps(value, allow_nan=False, skipkeys=True, default=lambda _: None)
-        except ValueError:
-            raise ValueError("holds NaN or infinity, which JSON cannot") from None
+    _check_numbers(value, data)
     return data.decode()
 
 
 def dumps(value: object) -> str:
     """JSON for data of our own making, which needs no checks."""
     return _encode(value).decode()
+
+
+def _check_numbers(value: object, data: bytes) -> None:
+    if b"null" in data:  # Which is what msgspec makes of them.
+        try:
+            json.dumps(value, allow_nan=False, skipkeys=True, default=_fields)
+        except ValueError:
+            raise ValueError("holds NaN or infinity; JSON has no such number") from None
+
+
+def _fields(value: Any) -> list[object] | None:
+    is_dataclass = dataclasses.is_dataclass(value)
+    return [getattr(value, f.name) for f in dataclasses.fields(value)] if is_dataclass else None
 
 
 def _check_depth(value: object) -> None:
@@ -111,8 +120,10 @@ class Codec:
         try:
             arrived = self.decode(data)
         except msgspec.ValidationError as error:
+            _check_numbers(value, data)
             raise ValueError(f"does not fit its annotation: {error}") from None
         if value != arrived:
+            _check_numbers(value, data)
             _compare(value, arrived)
         return data
 
@@ -123,8 +134,7 @@ PLAIN = Codec()
 def _compare(sent: Any, arrived: Any) -> None:
     """Raise for the first part that changed, other than from a tuple to a list."""
     if dataclasses.is_dataclass(sent) and type(sent) is type(arrived):
-        for field in dataclasses.fields(sent):
-            _compare(getattr(sent, field.name), getattr(arrived, field.name))
+        _compare(_fields(sent), _fields(arrived))
     elif isinstance(sent, list | tuple) and isinstance(arrived, list | tuple):
         for pair in zip(sent, arrived, strict=True):
             _compare(*pair)
@@ -134,7 +144,7 @@ def _compare(sent: Any, arrived: Any) -> None:
     elif isinstance(sent, datetime) and isinstance(arrived, datetime):
         _compare(sent.isoformat(), arrived.isoformat())  # `==` is false in a repeated hour.
     elif sent != arrived:
-        advice = "JSON has no such number" if isinstance(sent, float) else "annotate its real type"
         raise ValueError(
-            f"holds {reprlib.repr(sent)}, which would arrive as {reprlib.repr(arrived)}; {advice}"
+            f"holds {reprlib.repr(sent)}, which would arrive as {reprlib.repr(arrived)}; "
+            "annotate its real type, or pass plain data"
         )

@@ -169,12 +169,13 @@ class Worker(Generic[P, R]):
         if not self.unique:
             return None
         # An argument left at its default is the same as one left out, in any order.
-        defaults = self.arguments.defaults
-        named = self.arguments.decode(args)
+        defaults, named = self.arguments.defaults, self.arguments.decode(args)
         given = {
-            k: v for k, v in named.items() if k not in defaults or repr(v) != repr(defaults[k])
+            name: value
+            for name, value in values.loads(args).items()
+            if name not in defaults or repr(named[name]) != repr(defaults[name])
         }
-        canonical = msgspec.json.encode(given, enc_hook=str, order="deterministic")
+        canonical = msgspec.json.encode(given, order="sorted")
         return digest(self.name, template.queue, canonical.decode())
 
     def backoff(self, attempt: int) -> float:

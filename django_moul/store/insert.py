@@ -196,6 +196,8 @@ def _ulids() -> Iterator[str]:
 
 def _reserve_sequence(count: int) -> int:
     global _last_sequence
-    first = max(time.time_ns(), _last_sequence + 1)
+    first = time.time_ns()
+    if 0 <= _last_sequence - first < 10**9:  # The clock is coarse, or frozen.
+        first = _last_sequence + 1
     _last_sequence = first + count
     return first

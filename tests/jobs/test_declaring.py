@@ -1,0 +1,99 @@
+import functools
+
+import pytest
+from django.core.management import call_command
+from django.core.management.base import SystemCheckError
+
+from django_moul import InvalidJob, enqueue, worker
+from django_moul.exceptions import DuplicateWorker
+from django_moul.models import Job
+from django_moul.testing import drain
+from tests.app.workers import echo
+
+
+@worker(name="billing.charge", aliases=["billing.bill"])
+def charge(cents: int):
+    """Take the money."""
+    return cents
+
+
+def test_a_worker_is_still_its_function():
+    assert (charge(5), charge.__name__, charge.__doc__) == (5, "charge", "Take the money.")
+    assert echo.name == "tests.app.workers.echo"
+
+
+def test_an_alias_runs_the_backlog_of_an_old_name(db):
+    job = charge.enqueue(5)
+    Job.objects.update(worker="billing.bill")
+    drain()
+    assert job.get_result() == 5
+    assert enqueue("billing.bill", {"cents": 1}).worker == "billing.charge"
+
+
+@pytest.mark.parametrize("options", [{"name": "billing.charge"}, {"aliases": ["billing.bill"]}])
+def test_two_workers_cannot_share_a_name(options):
+    with pytest.raises(DuplicateWorker, match=r"test_declaring\.charge and .*other"):
+
+        @worker(**options)
+        def other(): ...
+
+
+async def coroutine(): ...
+
+
+def generator():
+    yield
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "why"),
+    [
+        (coroutine, {"atomic": True}, "needs a sync handler"),
+        (coroutine, {"retries": 3}, "Unknown option 'retries'"),
+        (coroutine, {"delay": 3}, "Unknown option 'delay'"),
+        (coroutine, {"retry_on": "OSError"}, "retry_on must be"),
+        (coroutine, {"backoff": 5}, "backoff must be a function"),
+        (generator, {}, "is a generator"),
+        ("mail", {}, "takes a function"),
+    ],
+)
+def test_a_bad_declaration_is_refused_at_once(function, options, why):
+    with pytest.raises(InvalidJob, match=why):
+        worker(function, **options)
+
+
+def test_an_async_function_behind_a_sync_decorator_is_awaited(db):
+    async def inner(n: int):
+        return n + 1
+
+    job = worker(functools.wraps(inner)(lambda **named: inner(**named))).enqueue(1)
+    drain()
+    assert job.get_result() == 2
+
+
+@pytest.mark.parametrize(
+    ("moul", "why"),
+    [
+        ({"LEESE": 5}, "Did you mean 'LEASE'"),
+        ({"concurrency": 5}, "Did you mean 'CONCURRENCY'"),
+        ({"LEASE": "30"}, "LEASE must be seconds"),
+        ({"LEASE": 0.1}, "a second or more"),
+        ({"DATABASE": "jobs"}, "an alias in DATABASES"),
+        ({"DEFAULTS": {"max_attemps": 3}}, "Did you mean 'max_attempts'"),
+        ({"IMPORTS": "shop.jobs"}, "IMPORTS must be a list"),
+        ({"MIDDLEWARE": ["shop.nowhere"]}, "No module named 'shop'"),
+        ({"API_WORKERS": ["SendEmail"]}, "unknown worker 'SendEmail'"),
+        ([], "MOUL must be a dict"),
+    ],
+)
+def test_a_mistaken_setting_fails_the_system_check(db, settings, moul, why):
+    settings.MOUL = moul
+    with pytest.raises(SystemCheckError, match=why):
+        call_command("check")
+
+
+def test_a_mistaken_key_is_not_echoed(db, settings):
+    settings.MOUL = {"ADMIN_KEY": b"hunter2"}
+    with pytest.raises(SystemCheckError, match="ADMIN_KEY") as error:
+        call_command("check")
+    assert "hunter2" not in str(error.value)
