@@ -1,25 +1,87 @@
-from django.core.management.base import BaseCommand
+import os
+import pkgutil
+import sys
+from argparse import RawDescriptionHelpFormatter
+from typing import Any
 
-from django_moul import conf
-from django_moul.engine.plan import Plan
-from django_moul.engine.supervisor import supervise
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management.base import (
+    BaseCommand,
+    CommandError,
+    CommandParser,
+    DjangoHelpFormatter,
+)
+from django.db import DEFAULT_DB_ALIAS, Error, connections
+from django.db.migrations.loader import MigrationLoader
+from django.db.migrations.recorder import MigrationRecorder
+
+from django_moul import migrations
+from django_moul.exceptions import MoulError
+from django_moul.management import actions, arguments, reports, running
+from django_moul.management.terminal import printable
+from django_moul.models import Job, alias
+
+SUBCOMMANDS = {
+    None: running.run,
+    "list-failed": reports.list_failed,
+    "retry": actions.retry,
+    "cancel": actions.cancel,
+    "pause": actions.pause,
+    "resume": actions.resume,
+    "status": reports.status,
+    "health": reports.health,
+}
+
+
+class HelpFormatter(DjangoHelpFormatter, RawDescriptionHelpFormatter):
+    pass
+
+
+class Parser(CommandParser):
+    def error(self, message: str) -> Any:
+        """One line, without the usage that would bury it."""
+        if self.called_from_command_line:
+            self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
+        super().error(message)
 
 
 class Command(BaseCommand):
-    def add_arguments(self, parser):
-        parser.add_argument("--queues", default="")
-        parser.add_argument("--concurrency", type=int)
-        parser.add_argument("--processes", type=int, default=1)
-        parser.add_argument("--max-jobs", type=int)
-        parser.add_argument("--max-memory", type=int)
-        parser.add_argument("--burst", action="store_true")
+    help = "Run background jobs or, with a subcommand, look after them."
+    # The other checks import every URL and view, which would cost each node time and memory.
+    requires_system_checks = ["moul"]
 
-    def handle(self, **o):
-        parts = (q.partition(":") for q in o["queues"].split(",") if q)
-        supervise(
-            Plan(
-                queues={name: int(cap) if cap else None for name, _, cap in parts},
-                concurrency=o["concurrency"] or conf.settings().concurrency,
-                **{k: o[k] for k in ("processes", "max_jobs", "max_memory", "burst")},
-            )
-        )
+    def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
+        example = arguments.EXAMPLE.format("--queues mail:5,default --processes 2")
+        kwargs |= {"epilog": example, "formatter_class": HelpFormatter}
+        return super().create_parser(prog_name, subcommand, **kwargs)
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.__class__ = Parser  # Django offers no other way to choose it.
+        arguments.declare(parser)
+
+    def handle(self, *args: str, **options: Any) -> None:
+        try:
+            given = arguments.clean(options)
+            _check_migrations()
+            SUBCOMMANDS[given.subcommand](self, given)
+            self.stdout.flush()
+        except (MoulError, ImproperlyConfigured) as error:
+            raise CommandError(printable(str(error))) from error
+        except Error as error:
+            why = printable(" ".join(str(error).split()))
+            raise CommandError(f"Cannot use the database {alias()!r}: {why}") from error
+        except BrokenPipeError:  # `| head` has seen enough; Python would flush again at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _check_migrations() -> None:
+    """By name alone: Django's own check imports every migration of every app."""
+    connection, label = connections[alias()], Job._meta.app_label
+    is_ready = Job._meta.db_table in connection.introspection.table_names()
+    if is_ready and MigrationLoader.migrations_module(label)[0] == migrations.__name__:
+        applied = MigrationRecorder(connection).migration_qs.filter(app=label)
+        shipped = {module.name for module in pkgutil.iter_modules(migrations.__path__)}
+        is_ready = shipped <= set(applied.values_list("name", flat=True))
+    if not is_ready:
+        option = "" if alias() == DEFAULT_DB_ALIAS else f" --database {alias()}"
+        raise CommandError(f"{label} has unapplied migrations. Run: manage.py migrate{option}")

@@ -1,0 +1,115 @@
+"""The subcommands that change things: retry, cancel, pause and resume."""
+
+from argparse import Namespace
+
+from django.core.management.base import BaseCommand, CommandError
+
+from django_moul import checking
+from django_moul.jobs import registry
+from django_moul.management.terminal import counted, progress
+from django_moul.models import Job, JobQuerySet, Pause
+from django_moul.store import pauses
+from django_moul.store.changes import FINISHED
+
+
+def selected(given: Namespace) -> JobQuerySet:
+    jobs: JobQuerySet = Job.objects.all()
+    if given.queue:
+        jobs = jobs.filter(queue=given.queue)
+    if given.worker:
+        _check_worker(given.worker, jobs)
+        jobs = jobs.filter(worker=given.worker)
+    return jobs.failed_with(given.error) if given.error else jobs
+
+
+def retry(command: BaseCommand, given: Namespace) -> None:
+    left_out = 0
+    if given.ids:
+        named = _named(given, "retried", refused=("available", "waiting", "executing", "completed"))
+        count = len(named) if given.dry_run else sum(job.retry() for job in named)
+    else:
+        dead = selected(given).filter(state="discarded")
+        wanted = dead if given.include_cancelled else dead.filter(cancelled_at=None)
+        if given.dry_run:
+            count = wanted.count()
+            left_out = dead.count() - count
+        else:
+            with progress(wanted) as bar:
+                count = dead.retry(include_cancelled=bool(given.include_cancelled), progress=bar)
+            left_out = count.cancelled
+    _report(command, "Would retry" if given.dry_run else "Retried", count, given.queue)
+    if left_out:
+        jobs = counted(left_out, "job")
+        command.stdout.write(f"Left out {jobs} that someone cancelled; see --include-cancelled.")
+
+
+def cancel(command: BaseCommand, given: Namespace) -> None:
+    if not (given.ids or given.worker or given.error):
+        raise CommandError("Say which jobs to cancel: give their ids, --worker or --error.")
+    if given.ids:
+        named = _named(given, "cancelled", refused=FINISHED)
+        count = len(named) if given.dry_run else sum(job.cancel() for job in named)
+    else:
+        jobs = selected(given).exclude(state__in=FINISHED)
+        if given.dry_run:
+            count = jobs.count()
+        else:
+            with progress(jobs) as bar:
+                count = jobs.cancel(progress=bar)
+    _report(command, "Would cancel" if given.dry_run else "Cancelled", count, given.queue)
+
+
+def pause(command: BaseCommand, given: Namespace) -> None:
+    if given.worker:
+        _check_worker(given.worker, Job.objects.filter(queue=given.queue))
+    what = _subject(given.queue, given.worker)
+    if pauses.pause(given.queue, given.worker):
+        command.stdout.write(f"Paused {what}. Jobs that are running will finish.")
+    else:
+        command.stdout.write(f"Already paused: {what}.")
+    _warn_if_empty(command, given.queue)
+
+
+def resume(command: BaseCommand, given: Namespace) -> None:
+    what = _subject(given.queue, given.worker)
+    resumed = pauses.resume(given.queue, given.worker)
+    command.stdout.write(f"Resumed {what}." if resumed else f"There was no pause on {what}.")
+    for other in Pause.objects.order_by("queue", "worker"):
+        command.stdout.write(f"Still paused: {_subject(other.queue, other.worker)}.")
+
+
+def _named(given: Namespace, done: str, refused: tuple[str, ...]) -> list[Job]:
+    """The jobs with these ids. One that is out of place stops the command before it acts."""
+    found = Job.objects.only("queue", "state").in_bulk(given.ids)
+    matching = selected(given).only("id").in_bulk(given.ids)
+    for job_id in given.ids:
+        if not (job := found.get(job_id)):
+            raise CommandError(f"No job has the id {job_id}.")
+        if job.queue != given.queue:
+            raise CommandError(f"{job_id} is in the queue {job.queue}, not {given.queue}.")
+        if job_id in matching and job.state in refused:
+            raise CommandError(f"{job_id} is {job.state}, so it cannot be {done}.")
+    return list(matching.values())
+
+
+def _check_worker(name: str, jobs: JobQuerySet) -> None:
+    if name not in registry.workers and not jobs.filter(worker=name).exists():
+        short = {known.rpartition(".")[2]: known for known in registry.workers}
+        nearest = checking.hint(short.get(name, name), registry.workers)
+        raise CommandError(f"No worker is named {name!r}, and no job here names it.{nearest}")
+
+
+def _report(command: BaseCommand, done: str, count: int, queue: str) -> None:
+    command.stdout.write(f"{done} {counted(count, 'job')} in {queue}.")
+    if not count:
+        _warn_if_empty(command, queue)
+
+
+def _warn_if_empty(command: BaseCommand, queue: str) -> None:
+    if not Job.objects.filter(queue=queue).exists():
+        nearest = checking.hint(queue, Job.objects.values_list("queue", flat=True).distinct())
+        command.stdout.write(f"The queue {queue} holds no jobs at all.{nearest}")
+
+
+def _subject(queue: str, worker: str | None) -> str:
+    return f"{worker} in the queue {queue}" if worker else f"the queue {queue}"

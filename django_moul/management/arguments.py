@@ -1,0 +1,132 @@
+"""The command line's grammar, and the checks on its values."""
+
+import re
+from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Mapping
+from typing import Any
+
+from django.core.management.base import CommandError
+
+from django_moul import checking, options
+
+EXAMPLE = "example:\n  manage.py moul_worker {}"
+
+_RUNNING: dict[str, dict[str, Any]] = {
+    "--queues": {
+        "action": "append",
+        "metavar": "NAME[:CAP],…",
+        "help": "Serve only these. A cap limits a queue's share of each process's slots.",
+    },
+    "--concurrency": {"type": int, "metavar": "N", "help": "Slots in each process (default 10)."},
+    "--processes": {"type": int, "metavar": "N", "help": "Processes that run jobs (default 1)."},
+    "--burst": {"action": "store_true", "help": "Exit when nothing is due."},
+    "--reload": {"action": "store_true", "help": "Restart when code changes; for development."},
+    "--max-jobs": {"type": int, "metavar": "N", "help": "Replace a process after this many jobs."},
+    "--max-memory": {"type": int, "metavar": "MB", "help": "Replace a process that outgrows this."},
+}
+_OTHERS: dict[str, dict[str, Any]] = {
+    "[queue]": {"nargs": "?", "metavar": "QUEUE", "help": "Left out, every queue."},
+    "queue": {"metavar": "QUEUE"},
+    "ids": {"nargs": "*", "default": [], "metavar": "JOB_ID"},
+    "--worker": {"help": "Only this worker's jobs."},
+    "--error": {"metavar": "TEXT", "help": "Only jobs whose last error has this text or cause."},
+    "--include-cancelled": {"action": "store_true", "help": "Also those that someone cancelled."},
+    "--dry-run": {"action": "store_true", "help": "Count the jobs, and change nothing."},
+    "--json": {"action": "store_true", "help": "Print JSON."},
+    "--any-host": {"action": "store_true", "help": "Accept a node on any host."},
+}
+# Each one's purpose, arguments and example.
+_SUBCOMMANDS = {
+    "list-failed": (
+        "List discarded jobs, oldest first, and sum them up by cause.",
+        "[queue] --worker --error --json",
+        "mail --error timeout",
+    ),
+    "retry": (
+        "Run a queue's discarded jobs again, or the jobs named.",
+        "queue ids --worker --error --include-cancelled --dry-run",
+        "mail --worker SendEmailNotification --dry-run",
+    ),
+    "cancel": (
+        "Discard unfinished jobs, chosen by id or by a filter.",
+        "queue ids --worker --error --dry-run",
+        "mail --worker SendEmailNotification",
+    ),
+    "pause": (
+        "Start no more jobs of a queue, or of one worker in it.",
+        "queue --worker",
+        "mail --worker SendEmailNotification",
+    ),
+    "resume": ("Undo a pause.", "queue --worker", "mail --worker SendEmailNotification"),
+    "status": ("Show queues, nodes, and what is failing and why.", "--json", "--json"),
+    "health": (
+        "Exit with 0 if the database answers and this host has a live node, else with 1.",
+        "--any-host",
+        "--any-host",
+    ),
+}
+
+
+def declare(parser: ArgumentParser) -> None:
+    for name, spec in _RUNNING.items():
+        parser.add_argument(name, **spec)
+    subparsers = parser.add_subparsers(
+        dest="subcommand", title="subcommands", metavar="[SUBCOMMAND]"
+    )
+    for name, (purpose, arguments, example) in _SUBCOMMANDS.items():
+        subparser = subparsers.add_parser(
+            name,
+            help=purpose,
+            description=purpose,
+            epilog=EXAMPLE.format(f"{name} {example}"),
+            formatter_class=RawDescriptionHelpFormatter,
+        )
+        for argument in arguments.split():
+            subparser.add_argument(argument.strip("[]"), **_OTHERS[argument])
+        # Django's own options, so that they may follow the subcommand too.
+        hidden: dict[str, Any] = {"default": SUPPRESS, "help": SUPPRESS}
+        subparser.add_argument("-v", "--verbosity", type=int, choices=range(4), **hidden)
+        for option in ("--settings", "--pythonpath"):
+            subparser.add_argument(option, **hidden)
+        for option in ("--traceback", "--no-color", "--force-color", "--skip-checks"):
+            subparser.add_argument(option, action="store_true", **hidden)
+
+
+def clean(given: dict[str, Any]) -> Namespace:
+    """Checked here rather than by the parser, which `call_command`'s keywords bypass."""
+    if subcommand := given["subcommand"]:
+        for option in _RUNNING:
+            if given[option[2:].replace("-", "_")]:
+                raise CommandError(f"{option} is for running jobs, not for {subcommand}.")
+    cleaned = checking.clean({name: given.get(name) for name in _CHECKS}, _CHECKS, "option")
+    return Namespace(**given | cleaned)
+
+
+def _queues(given: Any) -> Mapping[str, int | None]:
+    found: dict[str, int | None] = {}
+    for part in ",".join([given] if isinstance(given, str) else given).strip(", ").split(","):
+        name, colon, cap = map(str.strip, part.partition(":"))
+        if colon and not re.fullmatch("[1-9][0-9]{0,5}", cap):
+            raise ValueError("must have caps of 1 or more, as in mail:5,default")
+        if name in found:
+            raise ValueError("must name each queue once")
+        found[options.queue_name(name)] = int(cap) if colon else None
+    return found
+
+
+def _trimmed(check: checking.Check) -> checking.Check:
+    return lambda value: check(value.strip() if isinstance(value, str) else value)
+
+
+_CHECKS: dict[str, checking.Check] = {
+    "queues": _queues,
+    "concurrency": checking.integer(1, 10_000),
+    "processes": checking.integer(1, 1000),
+    "max_jobs": checking.integer(1, 10**12),
+    "max_memory": checking.integer(1, 10**9),
+    "queue": _trimmed(options.queue_name),
+    "ids": checking.several(_trimmed(options.identifier)),
+    # An empty filter, as an unset shell variable gives, must not mean every job.
+    "worker": _trimmed(options.worker_name),
+    "error": _trimmed(checking.text(r"[^\0\ud800-\udfff]+", "some text")),
+}

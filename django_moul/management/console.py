@@ -1,0 +1,121 @@
+"""The running worker's log on the console, beside whatever the project's LOGGING does."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from django_moul.management.terminal import printable
+from django_moul.store.failures import MAX_MESSAGE, MAX_TRACEBACK, Failure, tame
+
+logger = logging.getLogger("django_moul")
+
+WINDOW = 60  # Seconds for which a failure counts as a repeat.
+MAX_CAUSES = 20  # Shown in full in one window; after that a worker's failures all count as one.
+
+
+@contextmanager
+def logging_to(stream: Any, level: int) -> Iterator[None]:
+    console, chosen = Console(stream), logger.level
+    logger.setLevel(chosen or min(level, logger.getEffectiveLevel()))
+    console.setLevel(level)
+    logger.addHandler(console)
+    try:
+        yield
+    finally:
+        logger.removeHandler(console)
+        logger.setLevel(chosen)
+        console.close()
+
+
+@dataclass
+class Repeats:
+    latest: str = ""
+    count: int = 0
+    shown: int = 1
+
+
+class Console(logging.StreamHandler):  # type: ignore[type-arg]
+    """Shows a failure once, and then counts its repeats."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream)
+        self.setFormatter(Formatter())
+        self._start_window()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if _project_prints(record, self):
+            return
+        if self.pid != os.getpid():  # What the supervisor counted is not for its node to report.
+            self._start_window()
+        if time.monotonic() > self.window_ends:
+            self._end_window()
+        try:
+            is_repeat = record.levelno >= logging.WARNING and self._count(record)
+        except Exception:
+            return self.handleError(record)
+        return None if is_repeat else super().emit(record)
+
+    def close(self) -> None:
+        if self.pid == os.getpid():
+            self._end_window()
+        super().close()
+
+    def _count(self, record: logging.LogRecord) -> bool:
+        """Whether it is a repeat."""
+        worker = getattr(record, "worker", "")
+        if error := record.exc_info and record.exc_info[1]:
+            failure = Failure.of(error, "")
+            line = f"{worker} {failure.line}".lstrip()
+        else:
+            line = record.getMessage()
+            failure = Failure("", line)
+        key = (worker, failure.cause)
+        if key not in self.seen and len(self.seen) >= MAX_CAUSES:
+            key = (worker, "")
+        repeats = self.seen.setdefault(key, Repeats())
+        repeats.latest, repeats.count = line, repeats.count + 1
+        if repeats.count == 10 * repeats.shown:
+            self._show(repeats)
+        return repeats.count > 1
+
+    def _show(self, repeats: Repeats) -> None:
+        if repeats.count > repeats.shown:
+            message = f"{repeats.count:,} times within a minute, the latest: {repeats.latest}"
+            super().emit(logging.makeLogRecord({"msg": message, "levelname": "REPEAT"}))
+            repeats.shown = repeats.count
+
+    def _end_window(self) -> None:
+        for repeats in self.seen.values():
+            self._show(repeats)
+        self._start_window()
+
+    def _start_window(self) -> None:
+        self.seen: dict[tuple[str, str], Repeats] = {}
+        self.pid, self.window_ends = os.getpid(), time.monotonic() + WINDOW
+
+
+class Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        message = printable(tame(record.getMessage(), MAX_MESSAGE))
+        lines = [f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:7} {message}"]
+        if record.exc_info:  # Indented, so that no exception's text passes for a line of ours.
+            trace = tame(self.formatException(record.exc_info), MAX_TRACEBACK)
+            lines += [f"    {printable(line)}" for line in trace.split("\n")]
+        return "\n".join(lines)
+
+
+def _project_prints(record: logging.LogRecord, ours: Console) -> bool:
+    consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    source: logging.Logger | None = logging.getLogger(record.name)
+    while source:
+        for handler in source.handlers:
+            is_theirs = handler is not ours and getattr(handler, "stream", ...) in consoles
+            if is_theirs and record.levelno >= handler.level and handler.filter(record):
+                return True
+        source = source.parent if source.propagate else None
+    return False

@@ -1,0 +1,51 @@
+"""Text for a terminal, where whatever a job wrote must stay text."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from django.db.models import QuerySet
+
+from django_moul.models import Job, Progress
+from django_moul.store.databases import BATCH
+
+
+def printable(text: str) -> str:
+    """One line, with escape codes and other control characters spelt out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def span(seconds: float) -> str:
+    for unit, size in ("d", 86400), ("h", 3600), ("min", 60):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Aligned columns, with numbers to the right."""
+    cells = [[f"{v:,}" if type(v) is int else printable(str(v)) for v in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
+    pads = [str.rjust if type(value) is int else str.ljust for value in rows[0]]
+    return "\n".join(
+        "  ".join(pad(v, w) for pad, v, w in zip(pads, line, widths, strict=True)).rstrip()
+        for line in [header, *cells]
+    )
+
+
+@contextmanager
+def progress(jobs: QuerySet[Job]) -> Iterator[Progress | None]:
+    """A bar, if these jobs take more than one batch and someone is there to watch it."""
+    if sys.stderr.isatty() and (total := jobs.count()) > BATCH:
+        from tqdm import tqdm
+
+        with tqdm(total=total, unit=" jobs", leave=False) as bar:
+            yield bar.update
+    else:
+        yield None
