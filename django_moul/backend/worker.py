@@ -1,0 +1,136 @@
+"""The worker that runs a task, and sends the signals of its start and finish."""
+
+from collections.abc import Callable
+from inspect import iscoroutinefunction
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.dispatch import Signal, receiver
+from django.utils import timezone
+
+from django_moul import values
+from django_moul.backend import results
+from django_moul.backend.framework import base, is_heard, normalize_json, signals, task_backends
+from django_moul.backend.results import Result, Status, Task
+from django_moul.engine import drain
+from django_moul.exceptions import Discard, InvalidJob, Snooze
+from django_moul.jobs import registry
+from django_moul.jobs.running import current_job
+from django_moul.jobs.worker import Worker
+from django_moul.models import Job
+from django_moul.signals import job_discarded, node_started
+from django_moul.store.failures import Failure
+
+_node = drain.NODE
+_announced: set[str] = set()  # Jobs whose failure is signalled, but not yet recorded.
+
+
+class TaskWorker(Worker[..., Any]):
+    """Its two parameters are the task's `args` and `kwargs`, so that a call arrives as it was."""
+
+    def __init__(self, task: Task, **declared: Any) -> None:
+        self.task = task
+        handler = self._async_handler() if iscoroutinefunction(task.func) else self._handler()
+        handler.__module__, handler.__qualname__ = task.func.__module__, task.func.__qualname__
+        super().__init__(handler, **declared)
+
+    def _handler(self) -> Callable[..., Any]:
+        function, takes_context = self.task.func, self.task.takes_context
+
+        def run(args: list[Any] = [], kwargs: dict[str, Any] = {}) -> Any:  # noqa: B006
+            result = self._start() if takes_context or is_heard() else None
+            context = [base.TaskContext(task_result=result)] if result and takes_context else ()
+            try:
+                value = _storable(function(*context, *args, **kwargs))
+            except Exception as error:
+                self._fail(result, error)
+                raise
+            if result:
+                self._succeed(result, value)
+            return value
+
+        return run
+
+    def _async_handler(self) -> Callable[..., Any]:
+        function, takes_context = self.task.func, self.task.takes_context
+
+        async def run(args: list[Any] = [], kwargs: dict[str, Any] = {}) -> Any:  # noqa: B006
+            result = await sync_to_async(self._start)() if takes_context or is_heard() else None
+            context = [base.TaskContext(task_result=result)] if result and takes_context else ()
+            try:
+                value = _storable(await function(*context, *args, **kwargs))
+            except Exception as error:
+                await sync_to_async(self._fail)(result, error)
+                raise
+            if result:
+                await sync_to_async(self._succeed)(result, value)
+            return value
+
+        return run
+
+    def _running(self) -> Result:
+        job = current_job()
+        first = results.of_first_run(self.task, job, _node)
+        return first or results.of_job(self.task, Job.objects.get(pk=job.id))
+
+    def _start(self) -> Result:
+        result = self._running()
+        _send(signals.task_started, result)
+        return result
+
+    def _succeed(self, result: Result, value: object) -> None:
+        if not current_job().cancelled:
+            ended = {"status": Status.SUCCESSFUL, "finished_at": timezone.now()}
+            _send(signals.task_finished, results.amend(result, _return_value=value, **ended))
+
+    def _fail(self, result: "Result | None", error: Exception) -> None:
+        """Signal a last failure now, while receivers can still see it in `sys.exc_info()`."""
+        job, retry_on = current_job(), self.option("retry_on")
+        is_retried = job.attempt < job.max_attempts and not isinstance(error, Discard)
+        is_retried &= retry_on is None or isinstance(error, retry_on)
+        if is_retried or job.cancelled or isinstance(error, Snooze):
+            return
+        result = result or self._running()
+        failure = Failure.of(error)
+        result.errors.append(
+            base.TaskError(exception_class_path=failure.exception, traceback=failure.traceback)
+        )
+        _announced.add(job.id)
+        results.amend(result, status=Status.FAILED, finished_at=timezone.now())
+        _send(signals.task_finished, result)
+
+
+def _storable(value: object) -> object:
+    """A job completes without a result that cannot be stored, but a task has to fail."""
+    if value is not None:
+        value = normalize_json(value)
+        try:
+            values.lenient(value)
+        except ValueError as error:
+            raise InvalidJob(f"The task's return value {error}.") from None
+    return value
+
+
+def _send(signal: Signal, result: Result) -> None:
+    alias = result.backend
+    sender = type(task_backends[alias]) if alias in task_backends.settings else None
+    signal.send_robust(sender, task_result=result)
+
+
+@receiver(node_started)
+def _remember_node(node: str, **kwargs: object) -> None:
+    global _node
+    _node = node
+
+
+@receiver(job_discarded)
+def _announce_failure(job: Job, **kwargs: object) -> None:
+    """For the failures that no handler sees: a crash, a cancel, a timeout or an expiry."""
+    if job.id in _announced:
+        _announced.discard(job.id)
+        return
+    # A cancel may come from a request, which must not cause an import.
+    may_import = results.META_KEY in job.meta and not job.cancelled_at
+    worker = (registry.find if may_import else registry.workers.get)(job.worker)
+    if isinstance(worker, TaskWorker):
+        _send(signals.task_finished, results.of_job(worker.task, job))
