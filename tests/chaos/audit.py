@@ -1,0 +1,175 @@
+"""Holding the handlers' records against the promises, and against the faults."""
+
+import json
+from collections import Counter, defaultdict
+from itertools import accumulate, pairwise
+from types import SimpleNamespace
+
+from django_moul.models import Job
+from tests.app.models import Counter as Effect
+from tests.chaos.load import RATE, RUNNING
+
+NEVER = float("inf")
+AFTERMATH = 1  # Seconds that a host may take to learn what a fault has cost it.
+DATABASE_ERRORS = ("OperationalError", "InterfaceError", "InternalError")
+
+
+class Audit:
+    """A job's winner is the run whose name is its result. Every other run is a repeat."""
+
+    def __init__(self, graph, faults, events, seconds):
+        self.graph, self.faults = graph, faults
+        self.runs, self.steps = _read(events)
+        rows = Job.objects.values_list("id", "state", "result", "attempted_by", "error", named=True)
+        self.jobs = {row.id: row for row in rows}
+        self.winners = {
+            job.id: self.runs[job.result] for job in self.jobs.values() if job.result in self.runs
+        }
+        self.repeats = [run for run in self.runs.values() if self.winners.get(run.job) is not run]
+        for run in self.repeats:
+            run.taken_by = next((f for f in faults if _takes(f, run)), None)
+        checks = [
+            self.lost,
+            self.unrun,
+            self.late,
+            self.overlapping,
+            self.unexplained,
+            self.early,
+            self.steps_redone,
+            self.effects,
+            self.crowded,
+            self.hurried,
+        ]
+        self.breaches = {check.__doc__: list(check()) for check in checks}
+        kinds = Counter(run.kind for run in self.winners.values())
+        self.figures = {
+            "seconds": round(seconds),
+            "jobs": len(graph),
+            **{f"  {kind}": count for kind, count in kinds.most_common()},
+            "faults": len(faults),
+            **{f"  {name} ": n for name, n in sorted(Counter(f.kind.name for f in faults).items())},
+            "nodes that ran a job": len({run.node for run in self.runs.values()}),
+            "repeats": len(self.repeats),
+            **{f"  {why}": n for why, n in Counter(map(self.reason, self.repeats)).most_common()},
+        }
+
+    def reason(self, run):
+        if run.error == "Planned":
+            return "failed as planned"
+        if run.taken_by:
+            return f"after {run.taken_by.kind.name}"
+        if run.error in DATABASE_ERRORS and any(_breaks(fault, run) for fault in self.faults):
+            return "database error during a fault"
+        return "unexplained"
+
+    def lost(self):
+        """No job was lost."""
+        for job_id in self.graph:
+            if job_id not in self.jobs or self.jobs[job_id].state != "completed":
+                yield self.jobs.get(job_id, job_id)
+
+    def unrun(self):
+        """None completed without running to its end."""
+        for job in self.jobs.values():
+            run = self.winners.get(job.id)
+            if job.state == "completed" and not (run and run.job == job.id and _succeeded(run)):
+                yield job
+
+    def late(self):
+        """Each result is that of the job's last owner."""
+        for job_id, run in self.winners.items():
+            if run.node != self.jobs[job_id].attempted_by:
+                yield self.jobs[job_id], run
+
+    def overlapping(self):
+        """Two runs of a job overlapped only where one was frozen past its lease."""
+        runs = defaultdict(list)
+        for run in self.runs.values():
+            if run.ended < NEVER and not any(_freezes(fault, run) for fault in self.faults):
+                runs[run.job].append(run)
+        for same_job in runs.values():
+            yield from (pair for pair in pairwise(same_job) if pair[1].at < pair[0].ended)
+
+    def unexplained(self):
+        """Every repeat was planned, or was on a node that a fault hit while it held the job."""
+        return (run for run in self.repeats if self.reason(run) == "unexplained")
+
+    def early(self):
+        """No dependant ran before its upstream jobs had ended, and each saw their results."""
+        for run in self.runs.values():
+            upstream = [self.winners.get(job_id) for job_id in self.graph[run.job]]
+            # A database that crashes may forget an outcome, along with all that followed from it.
+            if upstream and not (run.taken_by and run.taken_by.kind.takes == "all"):
+                results = [each and each.ended < run.at and each.run for each in upstream]
+                if not all(results) or run.results not in (None, results):
+                    yield run, upstream
+
+    def steps_redone(self):
+        """A finished step kept its value."""
+        return ((step, values) for step, values in self.steps.items() if len(values) > 1)
+
+    def effects(self):
+        """Each atomic job's effect happened exactly once."""
+        wanted = {f"{run.job} {run.run}" for run in self.winners.values() if run.kind == "atomic"}
+        return wanted ^ set(Effect.objects.values_list("name", flat=True))
+
+    def crowded(self):
+        """The running limit held over leased attempts."""
+        edges = defaultdict(list)
+        for run in self.runs.values():
+            leased_until = min(run.ended, run.taken_by.began if run.taken_by else NEVER)
+            if run.kind == "limited" and run.at < leased_until:
+                edges[run.key] += [(run.at, 1), (leased_until, -1)]
+        for key, changes in edges.items():
+            if (most := max(accumulate(change for _, change in sorted(changes)))) > RUNNING:
+                yield f"{most} jobs of key {key} ran at once"
+
+    def hurried(self):
+        """The rate limit held over leased attempts."""
+        rated = (run for run in self.runs.values() if run.kind == "rated" and not run.taken_by)
+        starts = sorted(run.started for run in rated)
+        for first, last in zip(starts, starts[RATE:], strict=False):
+            if last - first < 1:
+                yield f"{RATE + 1} starts in {last - first:.3f} s from {first:.3f}"
+
+
+def _read(events):
+    runs, steps = {}, defaultdict(set)
+    with events.open() as lines:
+        for event in map(json.loads, lines):
+            match event.pop("name"):
+                case "began":
+                    blank = {"ended": NEVER, "error": None, "results": None, "taken_by": None}
+                    runs[event["run"]] = SimpleNamespace(**event, **blank)
+                case "ended":
+                    event["ended"] = event.pop("at")
+                    vars(runs[event["run"]]).update(event)
+                case "saw":
+                    runs[event["run"]].results = event["results"]
+                case "stepped":
+                    steps[event["job"], event["step"]].add(event["value"])
+    return runs, steps
+
+
+def _succeeded(run):
+    return run.ended < NEVER and not run.error
+
+
+def _takes(fault, run):
+    """The job was this node's when the fault began, or became so while it lasted."""
+    was_held = (run.job, run.node) in fault.executing
+    return fault.reaches(fault.kind.takes, run) and (
+        was_held or fault.began <= run.at <= fault.ended + AFTERMATH
+    )
+
+
+def _breaks(fault, run):
+    return fault.reaches(fault.kind.breaks, run) and _overlaps(fault, run)
+
+
+def _freezes(fault, run):
+    return fault.kind.name == "freeze host" and run.host == fault.host and _overlaps(fault, run)
+
+
+def _overlaps(fault, run):
+    return fault.began <= run.ended and run.at <= fault.ended + AFTERMATH
