@@ -1,1 +1,32 @@
-urlpatterns = []
+"""Mount with `path("api/moul/", include("django_moul.urls"))`."""
+
+from typing import Any
+
+from django.db import connections, transaction
+from django.urls import URLPattern, re_path
+from django.views.decorators.cache import never_cache
+
+from django_moul.api.views import JobViewSet
+
+_QUEUE = "(?P<queue>[^/]+)"
+_JOB = f"{_QUEUE}/records/(?P<id>[^/]+)"
+
+
+def _route(pattern: str, name: str, **actions: Any) -> URLPattern:
+    # A cache knows nothing of the admin key, and would hand the answer to anyone.
+    view = never_cache(JobViewSet.as_view(actions))
+    # ATOMIC_REQUESTS would join a bulk retry's batches into one long transaction.
+    for alias in connections:
+        view = transaction.non_atomic_requests(alias)(view)
+    return re_path(f"^{pattern}/?$", view, name=name)
+
+
+app_name = "moul"
+urlpatterns = [
+    _route("metrics", "metrics", get="metrics"),
+    _route(f"{_QUEUE}/records", "records", get="list", post="create"),
+    _route(_JOB, "record", get="retrieve", delete="destroy"),
+    _route(f"{_JOB}/retry", "retry", post="retry"),
+    _route(f"{_JOB}/cancel", "cancel", post="cancel"),
+    _route(f"{_QUEUE}/retry-jobs", "retry-jobs", post="retry_jobs"),
+]

@@ -1,0 +1,67 @@
+"""Who may call the API: the holder of the admin key, or a user with the matching permission."""
+
+from typing import Any
+
+from django.contrib.auth import get_permission_codename
+from django.utils.crypto import constant_time_compare
+from rest_framework.authentication import BaseAuthentication
+from rest_framework.exceptions import AuthenticationFailed, NotAuthenticated, PermissionDenied
+from rest_framework.permissions import BasePermission
+from rest_framework.request import Request
+
+from django_moul import checking, conf
+from django_moul.models import Job
+
+HEADER = "X-Admin-Key"
+
+_NEEDS = {
+    "list": "view",
+    "retrieve": "view",
+    "metrics": "view",
+    "create": "add",
+    "retry": "change",
+    "cancel": "change",
+    "retry_jobs": "change",
+    "destroy": "delete",
+}
+
+
+class AdminKey(BaseAuthentication):
+    def authenticate(self, request: Request) -> tuple[None, None] | None:
+        if (given := request.headers.get(HEADER)) is None:
+            return None
+        key = conf.settings().admin_key
+        # Servers read headers as Latin-1, so this gives back the bytes that were sent.
+        if not key or not constant_time_compare(given.encode("latin-1", "backslashreplace"), key):
+            raise AuthenticationFailed(f"The {HEADER} is wrong.")
+        return None, None
+
+    def authenticate_header(self, request: Request) -> str:
+        return HEADER
+
+
+class Guard(BasePermission):
+    def has_permission(self, request: Request, view: Any) -> bool:
+        if _has_key(request):
+            return True
+        user: Any = request.user
+        if not (user and user.is_authenticated):
+            raise NotAuthenticated(f"Send the {HEADER} header, or authenticate as a user.")
+        if view.action in _NEEDS:  # Any other method goes on to be refused as such.
+            codename = get_permission_codename(_NEEDS[view.action], Job._meta)
+            permission = f"{Job._meta.app_label}.{codename}"
+            if not (hasattr(user, "has_perm") and user.has_perm(permission)):
+                raise PermissionDenied(f"This needs the permission {permission}.")
+        return True
+
+
+def check_may_enqueue(request: Request, worker: str) -> None:
+    """Before the name is looked up, so that a user learns nothing of the other workers."""
+    allowed = conf.settings().api_workers
+    if worker not in allowed and not _has_key(request):
+        nearest = checking.hint(worker, allowed)
+        raise PermissionDenied(f"{worker!r:.200} is not in MOUL['API_WORKERS'].{nearest}")
+
+
+def _has_key(request: Request) -> bool:
+    return isinstance(request.successful_authenticator, AdminKey)

@@ -1,0 +1,160 @@
+"""What a request says: its body, as jobs or ids, and its query."""
+
+import json
+import re
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from django.http import QueryDict
+from rest_framework.parsers import BaseParser
+from rest_framework.request import Request
+
+from django_moul import checking, options, values
+from django_moul.api.errors import Refusal
+from django_moul.exceptions import InvalidJob
+from django_moul.jobs import registry
+from django_moul.jobs.worker import Worker
+from django_moul.models import State
+from django_moul.store.insert import Prepared
+
+MAX_BODY = 10 * 2**20
+MAX_JOBS = 1000
+
+Fields = dict[str, msgspec.Raw]  # Still JSON: only a worker knows the types of its arguments.
+
+_jobs = msgspec.json.Decoder(Fields | list[Fields]).decode
+_object = msgspec.json.Decoder(Fields).decode
+_KEYS = ("worker", "args", *options.JOB)
+
+
+class Unread(BaseParser):
+    """Leaves the body to `body`, even when a CSRF check looks into it for a form's token."""
+
+    media_type = "*/*"
+
+    def parse(self, *args: Any, **kwargs: Any) -> QueryDict:
+        return QueryDict()
+
+
+def body(request: Request) -> str | None:
+    """From the stream, which DATA_UPLOAD_MAX_MEMORY_SIZE does not govern. None if there is none."""
+    length = request.headers.get("Content-Length", "")
+    promised = int(length) if re.fullmatch("[0-9]{1,20}", length) else 0
+    data = b"" if promised > MAX_BODY else request.read(MAX_BODY + 1)
+    if max(promised, len(data)) > MAX_BODY:
+        raise Refusal(413, "The body is larger than 10 MiB.")
+    if not data and not promised:
+        if "Transfer-Encoding" in request.headers:  # Under WSGI, Django reads it as empty.
+            raise Refusal(411, "Send the body with a Content-Length, not in chunks.")
+        return None
+    if not re.match(r"application/([\w.-]+\+)?json *(;|$)", request.content_type, re.IGNORECASE):
+        raise Refusal(415, "Send JSON, with the header Content-Type: application/json.")
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise InvalidJob(f"The body must be UTF-8, and byte {error.start} is not.") from None
+
+
+def jobs(text: str, queue: str, allow: Callable[[str], None]) -> Prepared | list[Prepared]:
+    """A job or an array of them, checked and ready to store."""
+    given = _decode(_jobs, text, "The body must be a job's JSON object, or an array of them")
+    variants: dict[object, Worker[..., Any]] = {}
+
+    def prepare(fields: Fields) -> Prepared:
+        args = bytes(fields.pop("args", b"null"))
+        key = (*fields, *map(bytes, fields.values()))
+        worker = variants[key] = variants.get(key) or _worker(fields, queue, allow)
+        decode = worker.arguments.decode
+        named = _decode(
+            decode, b"{}" if args == b"null" else args, "args must be an object", "args"
+        )
+        return worker.prepare_named(named)
+
+    if isinstance(given, dict):
+        return prepare(given)
+    if not 1 <= len(given) <= MAX_JOBS:
+        raise InvalidJob(f"An array must hold from 1 to 1,000 jobs, not {len(given):,}.")
+    prepared = []
+    for place, fields in enumerate(given):
+        try:
+            prepared.append(prepare(fields))
+        except InvalidJob as error:
+            raise InvalidJob(f"Item {place}: {error}", f"{place}.{error.field}") from None
+    return prepared
+
+
+def ids(text: str | None) -> tuple[str, ...] | None:
+    """None stands for all, and only no body or an empty object says so."""
+    if text is None or not (given := _decode(_object, text, "The body must be a JSON object")):
+        return None
+    found = _values(given, ("ids",))
+    if not (isinstance(found["ids"], list) and 1 <= len(found["ids"]) <= MAX_JOBS):
+        raise InvalidJob("ids must be a list of 1 to 1,000 ids; send no body to retry all.", "ids")
+    return tuple(checking.clean(found, {"ids": checking.several(options.identifier)}, "key")["ids"])
+
+
+def query(request: Request, checks: dict[str, checking.Check]) -> dict[str, Any]:
+    given = {}
+    for name, (first, *more) in request.query_params.lists():
+        if more:
+            raise InvalidJob(f"Give the parameter {name!r:.100} once.", name[:100])
+        given[name] = first.strip() or None
+    return checking.clean(given, checks, "parameter")
+
+
+def _worker(fields: Fields, queue: str, allow: Callable[[str], None]) -> Worker[..., Any]:
+    given = _values(fields, _KEYS)
+    if not isinstance(name := given.pop("worker", None), str):
+        raise InvalidJob("A job needs worker, the name of its worker.", "worker")
+    allow(name)
+    if given.get("queue") not in (None, queue):
+        raise InvalidJob(f"queue is {given['queue']!r:.100}, but the path says {queue!r}.", "queue")
+    times = {key: given[key] for key in ("scheduled_at", "expires") if type(given.get(key)) is str}
+    given |= checking.clean(times, dict.fromkeys(times, _time), "key")
+    return registry.get(name).using(**given | {"queue": queue})
+
+
+def _values(fields: Fields, known: tuple[str, ...]) -> dict[str, Any]:
+    for key in fields:
+        if key not in known:
+            raise InvalidJob(f"Unknown key {key!r:.100}.{checking.hint(key, known)}", key[:100])
+    return {k: _decode(values.loads, raw, f"{k} cannot be read", k) for k, raw in fields.items()}
+
+
+def _decode(decode: Callable[[Any], Any], data: Any, rule: str, field: str | None = None) -> Any:
+    try:
+        return decode(data)
+    except msgspec.DecodeError as error:
+        raise InvalidJob(f"{rule}: {error}.", field) from None
+    except RecursionError:
+        raise InvalidJob(f"The JSON is nested more than {values.MAX_DEPTH} deep.", field) from None
+
+
+def _time(text: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text.strip().upper())
+    except ValueError:
+        raise ValueError("must be an ISO 8601 time, such as 2030-01-31T09:00:00Z") from None
+    if moment.tzinfo is None:
+        raise ValueError("must end with an offset, such as Z or +01:00")
+    return moment
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch("[1-9][0-9]{0,8}", text):
+        raise ValueError("must be a whole number from 1 to 999999999")
+    return int(text)
+
+
+_state = checking.text("|".join(State.values), f"one of {', '.join(State.values)}")
+
+LISTING: dict[str, checking.Check] = {
+    "state": lambda text: _state(text.lower()),
+    "worker": options.worker_name,
+    "tag": options.tag,
+    "after": options.identifier,
+    "page": _count,
+    "perPage": _count,
+}

@@ -1,0 +1,112 @@
+"""The viewset. Of the project's REST_FRAMEWORK setting it uses only the authentication classes."""
+
+from contextlib import suppress
+from functools import partial
+from importlib.util import find_spec
+from math import ceil
+from typing import Any
+
+from django.http import HttpResponse
+from rest_framework.authentication import BaseAuthentication
+from rest_framework.exceptions import NotFound
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.settings import api_settings
+from rest_framework.viewsets import ViewSet
+
+from django_moul import checking, options
+from django_moul.api import access, errors, reading, writing
+from django_moul.api.errors import Refusal
+from django_moul.exceptions import InvalidJob
+from django_moul.jobs import submit
+from django_moul.models import Job, JobQuerySet
+
+PER_PAGE, MAX_PER_PAGE = 30, 500
+
+
+class JobViewSet(ViewSet):
+    permission_classes = [access.Guard]
+    parser_classes = [reading.Unread]
+    renderer_classes = [writing.JSON]
+    content_negotiation_class = writing.AlwaysJSON  # type: ignore[assignment]
+    throttle_classes = ()
+    versioning_class = metadata_class = schema = None
+
+    def get_authenticators(self) -> list[BaseAuthentication]:
+        hosts: Any = api_settings.DEFAULT_AUTHENTICATION_CLASSES
+        return [authenticator() for authenticator in (access.AdminKey, *hosts)]
+
+    def get_exception_handler(self) -> Any:
+        return errors.respond
+
+    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super().initial(request, *args, **kwargs)
+        checking.clean({"queue": kwargs.get("queue")}, options.JOB, "option")
+
+    def create(self, request: Request, queue: str) -> Response:
+        allow = partial(access.check_may_enqueue, request)
+        prepared = reading.jobs(reading.body(request) or "", queue, allow)
+        if not isinstance(prepared, list):
+            return Response(writing.job(submit.one(prepared)), 201)
+        ids = submit.enqueue_many(prepared)
+        rows = Job.objects.filter(pk__in=ids).values(*writing.FIELDS)
+        found = {row["id"]: writing.row(row) for row in rows}
+        # A job that is not kept may have run and been pruned already.
+        return Response([found.get(job_id, {"id": job_id}) for job_id in ids], 201)
+
+    def list(self, request: Request, queue: str) -> Response:
+        given = reading.query(request, reading.LISTING)
+        jobs = Job.objects.filter(queue=queue)
+        jobs = jobs.filter(**{name: given[name] for name in ("state", "worker") if name in given})
+        jobs = jobs.tagged(given["tag"]) if "tag" in given else jobs
+        page, size = given.get("page", 1), min(given.get("perPage", PER_PAGE), MAX_PER_PAGE)
+        total = jobs.count()
+        jobs = _older(jobs, given["after"]) if "after" in given else jobs
+        rows = jobs.order_by("-sequence", "-id").values(*writing.FIELDS)
+        items = [writing.row(row) for row in rows[(page - 1) * size : page * size]]
+        totals = {"totalItems": total, "totalPages": ceil(total / size)}
+        return Response({"page": page, "perPage": size, **totals, "items": items})
+
+    def retrieve(self, request: Request, queue: str, id: str) -> Response:
+        return Response(writing.job(_job(queue, id)))
+
+    def destroy(self, request: Request, queue: str, id: str) -> Response:
+        _job(queue, id).delete()
+        return Response(status=204)
+
+    def retry(self, request: Request, queue: str, id: str) -> Response:
+        if not (job := _job(queue, id)).retry():
+            raise Refusal(409, f"{job.id} is {job.state}, so it cannot be retried.")
+        return Response(writing.job(job))
+
+    def cancel(self, request: Request, queue: str, id: str) -> Response:
+        if not (job := _job(queue, id)).cancel():
+            raise Refusal(409, f"{job.id} is {job.state}, so it cannot be cancelled.")
+        return Response(writing.job(job))
+
+    def retry_jobs(self, request: Request, queue: str) -> Response:
+        reading.query(request, {})  # A filter that was ignored would mean every job.
+        ids, jobs = reading.ids(reading.body(request)), Job.objects.filter(queue=queue)
+        retried = jobs.filter(pk__in=ids).retry(include_cancelled=True) if ids else jobs.retry()
+        left_out = {"cancelled_left_out": retried.cancelled} if retried.cancelled else {}
+        return Response({"success": True, "rows_affected": int(retried), **left_out})
+
+    def metrics(self, request: Request) -> HttpResponse:
+        if not find_spec("prometheus_client"):
+            raise Refusal(501, "Metrics need an extra: pip install 'django-moul[prometheus]'.")
+        from django_moul.api import metrics
+
+        return HttpResponse(metrics.exposition(), content_type=metrics.CONTENT_TYPE)
+
+
+def _job(queue: str, job_id: str) -> Job:
+    with suppress(ValueError, Job.DoesNotExist):
+        return Job.objects.get(queue=queue, pk=options.identifier(job_id))
+    raise NotFound(f"The queue {queue!r} has no job {job_id!r:.100}.")
+
+
+def _older(jobs: JobQuerySet, job_id: str) -> JobQuerySet:
+    sequence = Job.objects.filter(pk=job_id).values_list("sequence", flat=True).first()
+    if sequence is None:
+        raise InvalidJob(f"No job has the id {job_id!r}; it may have been pruned.", "after")
+    return jobs.filter(sequence__lte=sequence).exclude(sequence=sequence, id__gte=job_id)
