@@ -23,6 +23,7 @@ from django_moul.backend.framework import (
     InvalidTask,
     TaskResultDoesNotExist,
     base,
+    is_heard,
     signals,
     task_backends,
 )
@@ -105,6 +106,10 @@ with override_settings(TASKS=TASKS):
     def crash():
         os._exit(3)
 
+    @task
+    def has_listeners():
+        return is_heard()
+
     @task(backend="immediate")
     def foreign():
         return os.getpid()
@@ -163,7 +168,7 @@ def test_the_examples_of_djangos_guide_on_a_real_worker(site):
     held = hold.enqueue()
     with pytest.raises(TypeError, match="datetime"):
         identity.enqueue(datetime.now())
-    site.worker("--queues", "default,emails", TASKS=TASKS)
+    site.worker("--queues", "default,emails", TASKS=TASKS, DEBUG=False)
 
     assert reaches(first, "SUCCESSFUL").return_value != os.getpid()
     assert first.backend == "default"
@@ -197,6 +202,7 @@ def test_the_examples_of_djangos_guide_on_a_real_worker(site):
     assert reaches(direct, "SUCCESSFUL").return_value == 1
     until(lambda: happened("ran", value=7))
     assert reaches(later, "SUCCESSFUL").started_at >= later.task.run_after
+    assert reaches(has_listeners.enqueue(), "SUCCESSFUL").return_value is False  # The fast path.
 
 
 def test_every_way_to_fail_is_an_error_and_one_signal(site):
@@ -319,7 +325,7 @@ def test_a_tasks_own_options_win_over_the_backends():
 
 
 def test_a_task_enqueued_by_name_has_a_result_too():
-    job = enqueue(introspect.module_path, {"args": [1]}, meta={"task": "a stranger's"})
+    job = enqueue(introspect.module_path, {"args": [1]}, meta={"task": {"backend": "", "at": 1e99}})
     assert ran(introspect.get_result(job.id)).return_value[:2] == [1, job.id]
 
 

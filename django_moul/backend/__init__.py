@@ -1,7 +1,6 @@
 """A backend for django.tasks: each task is a worker, named by its module path."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -80,11 +79,13 @@ class MoulBackend(BaseTaskBackend):
         return result
 
     def get_result(self, result_id: str) -> Result:
-        with suppress(ValueError, Job.DoesNotExist):
+        try:
             job = Job.objects.get(pk=options.identifier(result_id))
-            if isinstance(worker := registry.find(job.worker), TaskWorker):
-                return results.of_job(worker.task, job)
-        raise TaskResultDoesNotExist(result_id)
+        except (ValueError, Job.DoesNotExist):
+            raise TaskResultDoesNotExist(result_id) from None
+        if not isinstance(worker := registry.find(job.worker), TaskWorker):
+            raise TaskResultDoesNotExist(f"{job.id} is a job of {job.worker}, which is no task.")
+        return results.of_job(worker.task, job)
 
     def _options(self, task: Task) -> dict[str, Any]:
         own = {name: value for name in _OPTIONS if (value := getattr(task, name, None)) is not None}

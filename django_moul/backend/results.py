@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 from django.utils import timezone
@@ -18,6 +18,7 @@ from django_moul.models import Job
 Task: TypeAlias = "base.Task[..., Any]"
 Result: TypeAlias = "base.TaskResult[..., Any]"
 Status = base.TaskResultStatus
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=2.3e11)]  # Since 1970, within datetime's range.
 
 META_KEY = "task"
 
@@ -29,9 +30,9 @@ class Sent(msgspec.Struct, omit_defaults=True):
     """What a claim lacks of a TaskResult. It travels in `meta`, to spare the node a query."""
 
     backend: str
-    at: float
+    at: Seconds
     priority: int = 0
-    run_after: float | None = None
+    run_after: Seconds | None = None
 
     @classmethod
     def read(cls, meta: Mapping[str, Any]) -> "Sent | None":
