@@ -10,7 +10,6 @@ from urllib.parse import urlsplit
 import psutil
 
 from tests.chaos.load import LEASE
-from tests.events import until
 
 
 class Host:
@@ -33,7 +32,13 @@ class Host:
         )
 
     def node(self):
-        return until(lambda: self.supervisor.nodes, 60)[0]
+        while not (nodes := self.supervisor.nodes):
+            if self.supervisor.poll() is not None:
+                # It refuses to start while the database is down, and has no other cause to exit.
+                assert "Cannot use the database" in self.supervisor.output, self.supervisor.log
+                self.start()
+            time.sleep(0.05)
+        return nodes[0]
 
 
 def kill_node(host, node):
