@@ -23,7 +23,8 @@ def respond(error: Exception, context: object) -> Response | None:
         return Response(body, 409)
     if not isinstance(error, APIException):
         return None
-    if isinstance(error.detail, dict):  # As some authentication classes give it.
-        body["message"] = error.detail.get("detail", str(error.default_detail))
+    detail: Any = error.detail
+    if isinstance(detail, dict):  # As some authentication classes give it.
+        body["message"] = detail.get("detail", str(error.default_detail))
     challenge = getattr(error, "auth_header", None)
     return Response(body, error.status_code, headers=challenge and {"WWW-Authenticate": challenge})

@@ -111,9 +111,9 @@ def _worker(fields: Fields, queue: str, allow: Callable[[str], None]) -> Worker[
     allow(name)
     if given.get("queue") not in (None, queue):
         raise InvalidJob(f"queue is {given['queue']!r:.100}, but the path says {queue!r}.", "queue")
-    times = {key: given[key] for key in ("scheduled_at", "expires") if type(given.get(key)) is str}
-    given |= checking.clean(times, dict.fromkeys(times, _time), "key")
-    return registry.get(name).using(**given | {"queue": queue})
+    given |= checking.clean({key: given.get(key) for key in _TIMES}, _TIMES, "key")
+    given["queue"] = queue
+    return registry.get(name).using(**given)
 
 
 def _values(fields: Fields, known: tuple[str, ...]) -> dict[str, Any]:
@@ -132,10 +132,10 @@ def _decode(decode: Callable[[Any], Any], data: Any, rule: str, field: str | Non
         raise InvalidJob(f"The JSON is nested more than {values.MAX_DEPTH} deep.", field) from None
 
 
-def _time(text: str) -> datetime:
+def _time(text: Any) -> datetime:
     try:
         moment = datetime.fromisoformat(text.strip().upper())
-    except ValueError:
+    except (AttributeError, ValueError):
         raise ValueError("must be an ISO 8601 time, such as 2030-01-31T09:00:00Z") from None
     if moment.tzinfo is None:
         raise ValueError("must end with an offset, such as Z or +01:00")
@@ -148,6 +148,10 @@ def _count(text: str) -> int:
     return int(text)
 
 
+_TIMES: dict[str, checking.Check] = {
+    "scheduled_at": _time,
+    "expires": lambda given: _time(given) if isinstance(given, str) else given,
+}
 _state = checking.text("|".join(State.values), f"one of {', '.join(State.values)}")
 
 LISTING: dict[str, checking.Check] = {

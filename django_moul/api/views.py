@@ -28,7 +28,7 @@ class JobViewSet(ViewSet):
     permission_classes = [access.Guard]
     parser_classes = [reading.Unread]
     renderer_classes = [writing.JSON]
-    content_negotiation_class = writing.AlwaysJSON  # type: ignore[assignment]
+    content_negotiation_class = writing.AlwaysJSON
     throttle_classes = ()
     versioning_class = metadata_class = schema = None
 

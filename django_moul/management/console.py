@@ -49,7 +49,7 @@ class Console(logging.StreamHandler):  # type: ignore[type-arg]
 
     def emit(self, record: logging.LogRecord) -> None:
         if _project_prints(record, self):
-            return
+            return None
         if self.pid != os.getpid():  # What the supervisor counted is not for its node to report.
             self._start_window()
         if time.monotonic() > self.window_ends:

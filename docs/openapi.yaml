@@ -1,0 +1,327 @@
+openapi: 3.1.0
+info:
+  title: django-moul
+  version: 0.1.0
+  description: Enqueue and manage background jobs. A trailing slash is optional on every path.
+  license: {name: MIT, identifier: MIT}
+servers:
+  - url: /api/moul
+    description: Wherever the project includes django_moul.urls.
+security:
+  - adminKey: []
+
+paths:
+  /{queue}/records:
+    parameters:
+      - $ref: "#/components/parameters/queue"
+    post:
+      operationId: enqueue
+      summary: Enqueue a job, or an array of jobs (all or nothing)
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              oneOf:
+                - $ref: "#/components/schemas/NewJob"
+                - type: array
+                  items: {$ref: "#/components/schemas/NewJob"}
+                  minItems: 1
+                  maxItems: 1000
+            example:
+              worker: SendEmailNotification
+              priority: 1
+              args: {to: user@example.com}
+      responses:
+        "201":
+          description: The job, or the jobs in the order given.
+          content:
+            application/json:
+              schema:
+                oneOf:
+                  - $ref: "#/components/schemas/Job"
+                  - type: array
+                    items:
+                      oneOf:
+                        - $ref: "#/components/schemas/Job"
+                        - $ref: "#/components/schemas/PrunedJob"
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthenticated"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "409": {$ref: "#/components/responses/Conflict"}
+        "411": {$ref: "#/components/responses/Chunked"}
+        "413": {$ref: "#/components/responses/TooLarge"}
+        "415": {$ref: "#/components/responses/NotJSON"}
+    get:
+      operationId: list
+      summary: List a queue's jobs, newest first
+      description: An empty parameter counts as absent. An unknown or repeated one is refused.
+      parameters:
+        - {name: state, in: query, allowEmptyValue: true, schema: {$ref: "#/components/schemas/State"}}
+        - {name: worker, in: query, allowEmptyValue: true, schema: {type: string, maxLength: 190}}
+        - {name: tag, in: query, allowEmptyValue: true, schema: {type: string, maxLength: 100}}
+        - name: after
+          in: query
+          description: Start after this job, which is usually the last of the previous page.
+          allowEmptyValue: true
+          schema: {type: string, maxLength: 64}
+        - name: page
+          in: query
+          allowEmptyValue: true
+          schema: {type: integer, minimum: 1, maximum: 999999999, default: 1}
+        - name: perPage
+          in: query
+          description: More than 500 counts as 500.
+          allowEmptyValue: true
+          schema: {type: integer, minimum: 1, maximum: 999999999, default: 30}
+      responses:
+        "200":
+          description: One page. The totals count every job that the filters match.
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                required: [page, perPage, totalItems, totalPages, items]
+                properties:
+                  page: {type: integer}
+                  perPage: {type: integer, maximum: 500}
+                  totalItems: {type: integer}
+                  totalPages: {type: integer}
+                  items: {type: array, items: {$ref: "#/components/schemas/Job"}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthenticated"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+
+  /{queue}/records/{id}:
+    parameters: &job
+      - $ref: "#/components/parameters/queue"
+      - {name: id, in: path, required: true, schema: {$ref: "#/components/schemas/Id"}}
+    get:
+      operationId: retrieve
+      summary: Read a job
+      responses:
+        "200": {$ref: "#/components/responses/Job"}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthenticated"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+    delete:
+      operationId: delete
+      summary: Delete a job that is not executing
+      responses:
+        "204": {description: Deleted.}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthenticated"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Conflict"}
+
+  /{queue}/records/{id}/retry:
+    parameters: *job
+    post:
+      operationId: retry
+      summary: Run a discarded job again, or hurry a scheduled or retryable one
+      responses: &changed
+        "200": {$ref: "#/components/responses/Job"}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthenticated"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Conflict"}
+
+  /{queue}/records/{id}/cancel:
+    parameters: *job
+    post:
+      operationId: cancel
+      summary: Cancel an unfinished job
+      responses: *changed
+
+  /{queue}/retry-jobs:
+    parameters:
+      - $ref: "#/components/parameters/queue"
+    post:
+      operationId: retryJobs
+      summary: Retry a queue's discarded jobs
+      description: With ids, the discarded jobs among them. Without, all that nobody cancelled.
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              properties:
+                ids: {type: array, items: {$ref: "#/components/schemas/Id"}, minItems: 1, maxItems: 1000}
+      responses:
+        "200":
+          description: How many were retried.
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                required: [success, rows_affected]
+                properties:
+                  success: {const: true}
+                  rows_affected: {type: integer}
+                  cancelled_left_out: {type: integer, minimum: 1}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthenticated"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "411": {$ref: "#/components/responses/Chunked"}
+        "413": {$ref: "#/components/responses/TooLarge"}
+        "415": {$ref: "#/components/responses/NotJSON"}
+
+  /metrics:
+    get:
+      operationId: metrics
+      summary: Figures for Prometheus
+      responses:
+        "200":
+          description: Prometheus's text format.
+          content:
+            text/plain: {schema: {type: string}}
+        "401": {$ref: "#/components/responses/Unauthenticated"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "501":
+          description: The prometheus extra is not installed.
+          content: &error
+            application/json: {schema: {$ref: "#/components/schemas/Error"}}
+
+components:
+  securitySchemes:
+    adminKey:
+      type: apiKey
+      in: header
+      name: X-Admin-Key
+      description: MOUL["ADMIN_KEY"]. Users of the project's own DRF authentication need no key.
+
+  parameters:
+    queue:
+      name: queue
+      in: path
+      required: true
+      description: Letters, digits and _.- in any script.
+      schema: {type: string, minLength: 1, maxLength: 100}
+      example: tasks_queue
+
+  responses:
+    Job:
+      description: The job.
+      content:
+        application/json: {schema: {$ref: "#/components/schemas/Job"}}
+    Invalid: {description: The request is at fault; nothing was changed., content: *error}
+    Unauthenticated: {description: No credentials or wrong ones., content: *error}
+    Forbidden: {description: The user lacks a permission or a CSRF token., content: *error}
+    NotFound: {description: The queue has no such job., content: *error}
+    Conflict: {description: The id is taken or the job's state forbids this., content: *error}
+    Chunked: {description: Under WSGI a body needs a Content-Length., content: *error}
+    TooLarge: {description: The body is larger than 10 MiB., content: *error}
+    NotJSON: {description: The Content-Type is not JSON., content: *error}
+
+  schemas:
+    Id: {type: string, pattern: "^[A-Za-z0-9][A-Za-z0-9_.:-]{0,63}$"}
+    State:
+      type: string
+      enum: [available, scheduled, waiting, executing, retryable, completed, discarded]
+    Time: {type: string, format: date-time}
+    OptionalTime: {type: [string, "null"], format: date-time}
+    Seconds: {type: [number, "null"], minimum: 0, maximum: 3153600000}
+
+    NewJob:
+      type: object
+      description: A key that is absent or null takes the worker's default.
+      additionalProperties: false
+      required: [worker]
+      properties:
+        worker: {type: string, description: A declared worker's name.}
+        args: {type: [object, "null"], description: By parameter name; 1 MiB and 64 deep at most.}
+        queue: {type: [string, "null"], description: Must agree with the path.}
+        priority: {type: [integer, "null"], minimum: -2147483648, maximum: 2147483647}
+        max_attempts: {type: [integer, "null"], minimum: 1, maximum: 2147483647}
+        timeout: {$ref: "#/components/schemas/Seconds", exclusiveMinimum: 0}
+        delay: {$ref: "#/components/schemas/Seconds"}
+        scheduled_at: {$ref: "#/components/schemas/OptionalTime", description: Not with delay.}
+        expires:
+          description: Discard it if it has not started by this time, or this long after it is due.
+          oneOf:
+            - {$ref: "#/components/schemas/Seconds", exclusiveMinimum: 0}
+            - $ref: "#/components/schemas/Time"
+        tags:
+          type: [array, "null"]
+          description: At most 50 different ones.
+          items: {type: string, minLength: 1, maxLength: 100}
+        meta: {type: [object, "null"], description: At most 64 KiB.}
+        id:
+          description: Makes the request safe to repeat; a repeat is answered with 409.
+          oneOf: [{$ref: "#/components/schemas/Id"}, {type: "null"}]
+        after:
+          description: Jobs to wait for, which may be earlier items of the same array.
+          oneOf:
+            - $ref: "#/components/schemas/Id"
+            - {type: [array, "null"], items: {$ref: "#/components/schemas/Id"}}
+        when: {enum: [completed, finished, discarded, null], description: Needs after.}
+
+    Job:
+      type: object
+      additionalProperties: false
+      required:
+        [id, state, queue, worker, args, meta, tags, errors, result, progress, attempt,
+         max_attempts, priority, inserted_at, scheduled_at, attempted_at, attempted_by,
+         completed_at, discarded_at, cancelled_at]
+      properties:
+        id: {$ref: "#/components/schemas/Id"}
+        state: {$ref: "#/components/schemas/State"}
+        queue: {type: string}
+        worker: {type: string}
+        args: {type: object}
+        meta: {type: object}
+        tags: {type: array, items: {type: string}}
+        errors:
+          type: array
+          items:
+            type: object
+            required: [at, attempt, node, exception, message, traceback]
+            properties:
+              at: {$ref: "#/components/schemas/Time"}
+              attempt: {type: integer}
+              node: {type: [string, "null"]}
+              exception: {type: string}
+              message: {type: string}
+              traceback: {type: string}
+        result: {description: What the handler returned.}
+        progress:
+          type: [object, "null"]
+          properties:
+            done: {type: [number, "null"]}
+            total: {type: [number, "null"]}
+            message: {type: string}
+        attempt: {type: integer}
+        max_attempts: {type: integer}
+        priority: {type: integer}
+        inserted_at: {$ref: "#/components/schemas/Time"}
+        scheduled_at: {$ref: "#/components/schemas/Time"}
+        attempted_at: {$ref: "#/components/schemas/OptionalTime"}
+        attempted_by: {type: [string, "null"]}
+        completed_at: {$ref: "#/components/schemas/OptionalTime"}
+        discarded_at: {$ref: "#/components/schemas/OptionalTime"}
+        cancelled_at: {$ref: "#/components/schemas/OptionalTime"}
+
+    PrunedJob:
+      type: object
+      description: A job that ran and was pruned before the answer was written.
+      additionalProperties: false
+      required: [id]
+      properties:
+        id: {$ref: "#/components/schemas/Id"}
+
+    Error:
+      type: object
+      additionalProperties: false
+      required: [message]
+      properties:
+        message: {type: string}
+        fields:
+          type: object
+          description: By field; in an array, by place and field, as in "3.args".
+          additionalProperties: {type: string}
