@@ -14,6 +14,7 @@ _NUDGE = "-"
 
 class Bell:
     def __init__(self, folder: str, node: str) -> None:
+        os.makedirs(folder, 0o700, exist_ok=True)  # A cleaner of old files may have been by.
         unfinished = Path(folder, f".{node}")
         os.mkfifo(unfinished)
         unfinished.chmod(0o622)  # The site may run as another user.

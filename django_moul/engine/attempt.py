@@ -53,7 +53,8 @@ class Attempt(RunningJob):
     def progress_json(self) -> str | None:
         if not self.reported:
             return None
-        done, total, message = self.reported
+        *numbers, message = self.reported
+        done, total = (n if n is None or type(n) is int else float(n) for n in numbers)
         return values.dumps({"done": done, "total": total, "message": tame(message, 500)})
 
     # Each way to end gives the outcome, which the dispatcher will record.

@@ -67,6 +67,7 @@ class Child:
     def _leave(self, outcomes: list[Outcome]) -> NoReturn:
         pickle.dump(outcomes, self._last_words)
         self._last_words.flush()
+        logging.shutdown()
         _flush()
         os._exit(0)
 
@@ -89,7 +90,7 @@ class Child:
         try:
             return list(pickle.load(self._last_words))
         except (EOFError, pickle.UnpicklingError):
-            return [] if self.was_stopped else None
+            return [] if self.was_stopped or not self.pid else None
 
     def close(self) -> None:
         self._last_words.close()

@@ -23,9 +23,7 @@ from django_moul.store.settle import settle
 from django_moul.store.totals import Totals
 
 SHIFT = 3  # Seconds between returns to the event loop, and between saves of the totals.
-LEASE_MARGIN = (
-    1 / 5
-)  # Of a lease: a node starts nothing, and stops its handlers, this near its end.
+LEASE_MARGIN = 0.2  # A node starts nothing, and stops its handlers, in this last part of a lease.
 BURST_WAIT = 2  # A burst waits this long for a rate limit to let more jobs through.
 
 
@@ -46,6 +44,7 @@ class Dispatcher:
     ) -> None:
         self.node, self.plan, self.vitals, self.slots = node, plan, vitals, slots
         self.lookout, self.pace = Lookout(bell, plan.queues), Pace(plan.concurrency)
+        self.caps = {queue: cap for queue, cap in plan.queues.items() if cap}
         self.workers = _Workers(registry.workers)
         self.totals, self.journal = Totals(), Journal()
         self.held: dict[str, Attempt] = {}
@@ -124,19 +123,28 @@ class Dispatcher:
         db.give_way()
         claimed: list[Claim] = []
         with db.transaction():
+            if rates_can_start:
+                db.afterwards(self.rated.clear)
             db.afterwards(partial(self._start, claimed))
             self._collect()
             settle(db, self.outcomes)
             if rates_can_start:
                 gates.note_started(db, [attempt.claim for attempt in self.rated])
-                self.rated = []
-            if outlook.job <= now:
-                due.stage(db)
-            if outlook.recheck <= now:
-                due.recheck(db, self.workers)
             if is_due:
-                self.lookout.look_at = 0
+                self._release(db, now)
             self._claim(db, claimed)
+
+    def _release(self, db: Database, now: float) -> None:
+        """Make available what has fallen due."""
+        outlook = self.lookout.outlook
+        if outlook.recheck <= now:
+            due.recheck(db, self.workers)
+            self.lookout.look_at = 0
+        if outlook.job <= now:
+            if due.stage(db):
+                self.lookout.look_at = 0
+            else:  # Someone has them locked, maybe for long.
+                self.lookout.outlook = outlook._replace(job=now + PATIENCE)
 
     def _collect(self) -> None:
         """Take the outcomes of finished jobs, and of those that have waited too long to start."""
@@ -155,6 +163,9 @@ class Dispatcher:
         for queue in list(ready):
             free, ahead = self._room(queue, claimed)
             if not free + ahead:
+                if queue in self.caps and self._share(queue, claimed) > 0:
+                    self.pace.note_claim(needs_slot=True)  # Or no slot would ever come free.
+                    return
                 continue
             if len(ready) > 1 and not ahead:
                 free = math.ceil(free / len(ready))
@@ -175,12 +186,16 @@ class Dispatcher:
         most = min(self.allowance - len(claimed), MOST // 2) if self.may_start else 0
         free = self.plan.concurrency - len(self.held) + len(self.outcomes) - len(claimed)
         ahead = self.pace.ahead + min(free, 0)
-        if cap := self.plan.queues.get(queue):
-            mine = [*claimed, *(attempt.claim for attempt in self.held.values())]
-            ended = sum(outcome.claim.queue == queue for outcome in self.outcomes)
-            free, ahead = min(free, cap - sum(job.queue == queue for job in mine) + ended), 0
+        if queue in self.caps:
+            free, ahead = min(free, self._share(queue, claimed)), 0
         free = int(max(0, min(free, most)))
         return free, int(max(0, min(ahead, most - free)))
+
+    def _share(self, queue: str, claimed: list[Claim]) -> int:
+        """What is left of a queue's cap."""
+        mine = [*claimed, *(attempt.claim for attempt in self.held.values())]
+        ended = sum(outcome.claim.queue == queue for outcome in self.outcomes)
+        return self.caps[queue] - sum(job.queue == queue for job in mine) + ended
 
     def _start(self, claimed: list[Claim]) -> None:
         """The transaction has committed."""
@@ -190,7 +205,11 @@ class Dispatcher:
         now = time.monotonic()
         attempts = [Attempt(job, self.workers[job.worker], now) for job in claimed]
         self.held.update({attempt.claim.id: attempt for attempt in attempts})
-        self.slots.add(attempts)
+        if self.may_start:
+            self.slots.add(attempts)
+        else:  # The commit was slow, and the lease may have lapsed meanwhile.
+            for attempt in attempts:
+                self.slots.decline(attempt)
         self.allowance -= len(attempts)
         self.rated += [a for a in attempts if a.claim.limit and a.claim.limit.rate]
         self.pace.note_outcomes(settled)

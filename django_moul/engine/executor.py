@@ -4,11 +4,11 @@ import inspect
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django.db import transaction
 
 from django_moul import conf, runtime, signals
@@ -24,15 +24,13 @@ _one_writer = threading.Lock()
 
 
 def execute(attempt: Attempt) -> Outcome:
-    try:
-        call = _begin(attempt)
-    except CannotRun as error:
-        return attempt.unfit(error)
+    if isinstance(call := _begin(attempt), Outcome):
+        return call
     try:
         if signals.job_started.receivers:
             signals.job_started.send_robust(Job, job=attempt)
-        if conf.settings().middleware:
-            call = partial(_through_middleware, attempt, call)
+        for wrapper in conf.settings().wrappers[::-1]:
+            call = partial(_through, partial(wrapper, attempt), call)
         if attempt.handler.atomic:  # type: ignore[union-attr]
             return _atomically(attempt, call)
         value = call()
@@ -42,15 +40,13 @@ def execute(attempt: Attempt) -> Outcome:
 
 
 async def aexecute(attempt: Attempt) -> Outcome:
-    try:
-        call = _begin(attempt)
-    except CannotRun as error:
-        return attempt.unfit(error)
+    if isinstance(call := _begin(attempt), Outcome):
+        return call
     try:
         if signals.job_started.receivers:
             await signals.job_started.asend_robust(Job, job=attempt)
-        if conf.settings().middleware:
-            call = partial(_athrough_middleware, attempt, call)
+        for wrapper in conf.settings().wrappers[::-1]:
+            call = partial(_athrough, partial(wrapper, attempt), call)
         if attempt.claim.timeout:
             call = partial(_until_deadline, attempt, call)
         return attempt.returned(await call())
@@ -58,16 +54,21 @@ async def aexecute(attempt: Attempt) -> Outcome:
         return attempt.raised(error)
 
 
-def _begin(attempt: Attempt) -> Callable[[], Any]:
+def _begin(attempt: Attempt) -> Callable[[], Any] | Outcome:
+    """The call to make, or the outcome of a job that cannot start."""
     CURRENT.set(attempt)
     if not (handler := attempt.handler):
-        raise CannotRun(f"No worker named {attempt.worker!r} is declared on this node.")
-    arguments = handler.arguments
+        return attempt.unfit(
+            CannotRun(f"No worker named {attempt.worker!r} is declared on this node.")
+        )
     try:
+        arguments = handler.arguments
         named = arguments.decode(attempt.claim.args)
-    except ValueError as error:
-        raise CannotRun(str(error)) from None
+    except Exception as error:  # A dataclass's own checks may raise anything.
+        return attempt.unfit(CannotRun(str(error)))
     attempt.begin()
+    if attempt.interrupted_at <= attempt.started:
+        return Outcome(attempt.claim, Ending.UNSTARTED)
     if arguments.by_name:
         return partial(handler.function, **named)
     return partial(handler.function, *arguments.take_positional(named), **named)
@@ -82,21 +83,21 @@ def _finish(value: object) -> object:
     return async_to_sync(wait)(value) if inspect.isawaitable(value) else value
 
 
-def _through_middleware(attempt: Attempt, call: Callable[[], object]) -> object:
-    with ExitStack() as stack:
-        for wrapper in conf.settings().wrappers:
-            stack.enter_context(wrapper(attempt))
-        return _finish(call())
+def _through(middleware: Callable[[], Any], call: Callable[[], object]) -> object:
+    if isinstance(manager := middleware(), AbstractContextManager):
+        with manager:
+            return _finish(call())
+    else:
+        return async_to_sync(_athrough)(lambda: manager, sync_to_async(lambda: _finish(call())))
 
 
-async def _athrough_middleware(attempt: Attempt, call: runtime.Fn[object]) -> object:
-    async with AsyncExitStack() as stack:
-        for wrapper in conf.settings().wrappers:
-            if isinstance(manager := wrapper(attempt), AbstractAsyncContextManager):
-                await stack.enter_async_context(manager)
-            else:
-                stack.enter_context(manager)
-        return await call()
+async def _athrough(middleware: Callable[[], Any], call: runtime.Fn[object]) -> object:
+    if isinstance(manager := middleware(), AbstractAsyncContextManager):
+        async with manager:
+            return await call()
+    else:
+        with manager:
+            return await call()
 
 
 async def _until_deadline(attempt: Attempt, call: runtime.Fn[object]) -> object:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from asgiref.sync import sync_to_async
-from django.db import Error, reset_queries
+from django.db import Error, connections, reset_queries
 
 from django_moul.runtime import Mutex
 from django_moul.store.databases import Database, dedicated, disconnect
@@ -32,7 +32,7 @@ class Line:
     async def while_closed(self, f: Callable[[], T]) -> T:
         """Call `f` with neither the thread nor its connection in existence, as a fork needs."""
         async with self._turn:
-            await self._on_thread(self._disconnect)
+            await self._on_thread(lambda: self._hang_up(disconnect))
             self._thread.shutdown()
             self._thread = ThreadPoolExecutor(1, self._name)
             return f()
@@ -50,10 +50,10 @@ class Line:
                 logger.warning("Database error, will retry: %s", " ".join(str(error).split()))
             else:
                 logger.exception("Unexpected error, will retry.")
-            self._disconnect()
+            self._hang_up(connections.close_all)  # Not the pools, which handlers may be using.
             raise
 
-    def _disconnect(self) -> None:
+    def _hang_up(self, close: Callable[[], None]) -> None:
         self._db = None
         with suppress(Error):
-            disconnect()
+            close()

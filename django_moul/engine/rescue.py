@@ -73,7 +73,7 @@ def bury(db: Database, node: str, last_words: list[Outcome] | None = None, why: 
 
 
 def _crashed(job: Claim, why: str) -> Outcome:
-    worker = registry.workers.get(job.worker)
+    worker = registry.find(job.worker)
     delay = worker.backoff(job.attempt) if worker else default_backoff(job.attempt)
     failure = Failure.of(WorkerDied(f"the worker died\n{why}"))
     return Outcome(job, Ending.CRASHED, failure=failure, delay=delay)

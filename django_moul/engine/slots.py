@@ -4,11 +4,13 @@ Threads share these collections without a lock, using only operations that are a
 """
 
 import asyncio
+import logging
+import os
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import Context, copy_context
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
 from functools import partial
 
 from django.db import connections
@@ -16,8 +18,10 @@ from django.db import connections
 from django_moul.engine.attempt import CLEANUP, Attempt
 from django_moul.engine.executor import aexecute, execute
 from django_moul.engine.threads import Lender, tidy
-from django_moul.runtime import TaskGroup
+from django_moul.runtime import TaskGroup, protect_from_cancel
 from django_moul.store.claims import Ending, Outcome
+
+logger = logging.getLogger("django_moul")
 
 
 class Slots:
@@ -38,8 +42,11 @@ class Slots:
     def hand_back(self) -> None:
         """Give up the job that has waited longest."""
         if attempt := self._take():
-            attempt.outcome = Outcome(attempt.claim, Ending.UNSTARTED)
-            self._finish(attempt)
+            self.decline(attempt)
+
+    def decline(self, attempt: Attempt) -> None:
+        attempt.outcome = Outcome(attempt.claim, Ending.UNSTARTED)
+        self._finish(attempt)
 
     def interrupt(self, attempt: Attempt) -> None:
         def cancel() -> None:
@@ -89,14 +96,22 @@ class Slots:
             self._threads.submit(self._run_on_thread, attempt)
 
     def _run_on_thread(self, attempt: Attempt | None) -> None:
-        self._occupy()
-        used = connections.all()
-        while attempt and not attempt.is_async:
-            attempt.outcome = Context().run(execute, attempt)
-            tidy(used)
-            self._finish(attempt)
-            attempt = self._take()
-        self._launch(attempt)
+        try:
+            self._occupy()
+            used = connections.all()
+            while attempt and not attempt.is_async:
+                outcome = self._context.copy().run(execute, attempt)
+                attempt.has_ended = True
+                tidy(used)
+                if attempt in self._lender.unfinished:
+                    wait(self._lender.recall(attempt))
+                attempt.outcome = outcome
+                self._finish(attempt)
+                attempt = self._take()
+            self._launch(attempt)
+        except BaseException:  # The pool would hide it, and the job stay executing for ever.
+            logger.exception("A slot failed, and takes its node with it.")
+            os._exit(1)
 
     def _enter_loop(self, attempt: Attempt) -> None:
         self._spawn(attempt)
@@ -110,7 +125,8 @@ class Slots:
         outcome = await aexecute(attempt)
         attempt.has_ended, attempt.task = True, None
         if attempt in self._lender.unfinished:
-            await self._lender.take_back(attempt)
+            calls = map(asyncio.wrap_future, self._lender.recall(attempt))
+            await protect_from_cancel(partial(asyncio.gather, *calls, return_exceptions=True))
         attempt.outcome = outcome
         self._finish(attempt)
         if (following := self._take()) and following.is_async:

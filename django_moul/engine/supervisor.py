@@ -38,7 +38,7 @@ class Supervisor:
         self.lease = conf.settings().lease
         self.line, self.rescuer = Line("moul-supervisor"), Rescuer()
         self.children: dict[str, Child] = {}
-        self.signalled = runtime.Cond()
+        self.signalled, self.forked = runtime.Cond(), runtime.Cond()
         self.stop_by = float("inf")
 
     async def run(self, group: runtime.TaskGroup) -> None:
@@ -82,11 +82,13 @@ class Supervisor:
         child, born = Child(self.folder), time.monotonic()
         starting = partial(runtime.retry, RETRY, partial(self._start, child))
         await runtime.any([starting, partial(self._until, lambda: self.is_stopping)])
-        group.spawn_bg(partial(self._outlive, child))
+        outlived = group.spawn(partial(self._outlive, child))
         if child.pid:
             await self._until(lambda: child.vitals.is_leaving or child.has_exited())
         if self.is_stopping or child.vitals.is_done:
             raise runtime.BreakFromSpawnLoop
+        if self.plan.burst:  # Its replacement must see the jobs that it leaves behind.
+            await outlived.wait()
         if child.exit_code:  # Do not spin if nodes die as they start.
             await runtime.sleep(born + 0.25 - time.monotonic())
 
@@ -101,6 +103,7 @@ class Supervisor:
                 self.children[child.name] = child
 
         await self.line.while_closed(fork)
+        self.forked.signal()
 
     def _register(self, name: str, db: Database) -> None:
         nodes.register(
@@ -138,7 +141,7 @@ class Supervisor:
             # While the write lock keeps us from renewing, it keeps others from rescuing.
             vitals.lease_ends = now + self.lease
         is_unleased = now > vitals.lease_ends - self.lease / 25 and not vitals.is_quiet
-        child.was_stopped = is_unleased or now > self.stop_by + 1.5 * LAST_CALL
+        child.was_stopped |= is_unleased or now > self.stop_by + 1.5 * LAST_CALL
         if child.was_stopped or now > vitals.pulse + SILENT_LEASES * self.lease:
             child.signal(signal.SIGKILL)
         return False
@@ -154,8 +157,9 @@ class Supervisor:
             if name in given_up:
                 child.signal(signal.SIGKILL)
             else:
-                child.vitals.lease_ends = began + self.lease
-        await runtime.sleep(self.lease / RENEWALS)
+                child.vitals.lease_ends = max(child.vitals.lease_ends, began + self.lease)
+        if self.children.keys() <= pids.keys():  # A new node's pid is recorded at once.
+            await runtime.with_timeout_opt(self.lease / RENEWALS, self.forked.wait)
 
     async def _rescue(self) -> None:
         wait = await self.line.call(partial(self.rescuer.sweep, ours=self.children))

@@ -1,6 +1,5 @@
 """The threads that handlers use, and their database connections."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +10,6 @@ from typing import Any, TypeVar
 
 from django.db import Error, connections
 
-from django_moul import runtime
 from django_moul.jobs.running import CURRENT, RunningJob
 
 T = TypeVar("T")
@@ -56,12 +54,12 @@ class Lender:
             raise RuntimeError("sync_to_async was called from a task that has outlived its job.")
         if job not in self.calls:
             self.calls[job] = SimpleQueue()
-            self._note(job, self.pool.submit(_serve, self.calls[job]))
+            self._note(job, self.pool.submit(_tidily, partial(_serve, self.calls[job])))
         self.calls[job].put((future := Future[T](), call))
         return future
 
     def _on_any_thread(self, call: Callable[[], T]) -> Future[T]:
-        future = ThreadPoolExecutor.submit(self.default, call)
+        future = ThreadPoolExecutor.submit(self.default, _tidily, call)
         if (job := CURRENT.get(None)) and not job.has_ended:
             self._note(job, future)
         return future
@@ -71,14 +69,11 @@ class Lender:
         futures.add(future)
         future.add_done_callback(futures.discard)
 
-    async def take_back(self, job: RunningJob) -> None:
+    def recall(self, job: RunningJob) -> list[Future[Any]]:
+        """Take back an ended job's threads, and return what still runs on them."""
         if job in self.calls:
             self.calls.pop(job).put(None)
-        if started := [f for f in list(self.unfinished.pop(job)) if not f.cancel()]:
-            waits = map(asyncio.wrap_future, started)
-            await runtime.protect_from_cancel(
-                partial(asyncio.gather, *waits, return_exceptions=True)
-            )
+        return [future for future in list(self.unfinished.pop(job)) if not future.cancel()]
 
 
 class _Executor(ThreadPoolExecutor):
@@ -99,4 +94,10 @@ def _serve(calls: SimpleQueue[Any]) -> None:
                 future.set_exception(RuntimeError(f"The call raised {error!r}."))
             except BaseException as error:
                 future.set_exception(error)
-    tidy(connections.all(initialized_only=True))
+
+
+def _tidily(call: Callable[[], T]) -> T:
+    try:
+        return call()
+    finally:
+        tidy(connections.all(initialized_only=True))

@@ -31,6 +31,8 @@ class Totals:
 
     def save(self, db: Database) -> None:
         """Add what has gathered to the stored totals, once this transaction ends well."""
+        if not self.unsaved:
+            return
         db.take_turn()
         increments = ", ".join(f"{column} = {column} + ?" for column in _COLUMNS)
         sql = f"UPDATE moul_total SET {increments} WHERE minute = ? AND queue = ? AND worker = ?"

@@ -19,7 +19,7 @@ from typing import Any, ClassVar, TypeVar
 
 from django.db import transaction
 
-from django_moul import wake
+from django_moul import conf, wake
 
 T = TypeVar("T")
 
@@ -31,6 +31,11 @@ COALESCE = 0.002  # A process wakes other hosts once in this long; those it wake
 
 class Sql(str):
     """An expression, as opposed to a value, for `Database.update`."""
+
+
+def lock_patience() -> int:
+    """Seconds that the engine waits for a row: a chore that waited longer would cost leases."""
+    return max(1, round(conf.settings().lease / 10))
 
 
 def batches(items: Iterable[T], size: int = BATCH) -> Iterator[list[T]]:
@@ -46,7 +51,6 @@ class Database:
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
-        self.is_dedicated = False
         self._afterwards: list[Callable[[], object]] | None = None
 
     # Statements
@@ -191,7 +195,7 @@ class Database:
 
     def dedicate(self) -> None:
         """Adjust the settings of one of the engine's connections, before it opens."""
-        self.is_dedicated = True
+        self.connection.is_dedicated = True
 
     def prepare(self) -> None:
         """Make the database and the bells' folder ready for nodes."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from django_moul import conf
-from django_moul.store.databases.base import Database
+from django_moul.store.databases.base import Database, lock_patience
 
 
 class MySQL(Database):
@@ -41,5 +41,6 @@ class MySQL(Database):
         for name in ("connect_timeout", "read_timeout", "write_timeout"):
             options.setdefault(name, max(10, lease))
         # A frozen node is cut off, or its locks would keep its jobs from being rescued.
-        commands = [options.get("init_command", "").rstrip("; "), f"SET wait_timeout = {lease}"]
+        ours = f"SET wait_timeout = {lease}, innodb_lock_wait_timeout = {lock_patience()}"
+        commands = [options.get("init_command", "").rstrip("; "), ours]
         options["init_command"] = "; ".join(filter(None, commands))

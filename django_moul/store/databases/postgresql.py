@@ -12,7 +12,7 @@ import psycopg
 from django.db import Error
 
 from django_moul import conf, values
-from django_moul.store.databases.base import COALESCE, Database
+from django_moul.store.databases.base import COALESCE, Database, lock_patience
 
 TURN = 0x6D6F756C  # "moul"
 
@@ -55,14 +55,16 @@ class PostgreSQL(Database):
         return None
 
     def begin(self, outermost: bool) -> None:
-        if self.is_dedicated and outermost:
+        if outermost and hasattr(self.connection, "is_dedicated"):
             # A queue's statistics are always stale, so the planner is kept to index order. A node
             # that freezes here is cut off, or its locks would keep its jobs from being rescued.
-            self.connection.connection.pgconn.exec_(
-                b"BEGIN; SET LOCAL enable_sort = off; SET LOCAL jit = off;"
-                b"SET LOCAL idle_in_transaction_session_timeout = %d"
-                % (conf.settings().lease * 1000)
-            )
+            with self.connection.wrap_database_errors:
+                self.connection.connection.pgconn.exec_(
+                    b"BEGIN; SET LOCAL enable_sort = off; SET LOCAL jit = off;"
+                    b"SET LOCAL lock_timeout = '%ds';"
+                    b"SET LOCAL idle_in_transaction_session_timeout = %d"
+                    % (lock_patience(), conf.settings().lease * 1000)
+                )
 
     def take_turn(self) -> None:
         self.execute(f"SELECT pg_advisory_xact_lock({TURN})")

@@ -1,0 +1,70 @@
+"""Jobs in a database of their own, or behind a router."""
+
+from contextlib import suppress
+
+import pytest
+from django.db import connections, transaction
+
+from django_moul import enqueue_many, worker
+from django_moul.models import Job
+from tests.app.models import Counter
+from tests.app.workers import ahold, echo, fail
+from tests.events import happened, reaches, until
+
+
+class Router:
+    """Reads go to a replica that has not even caught up with the tables."""
+
+    def db_for_read(self, model, **hints):
+        return "replica" if model._meta.app_label == "django_moul" else None
+
+    def db_for_write(self, model, **hints):
+        return "jobs" if model._meta.app_label == "django_moul" else None
+
+
+@worker
+def read(name: str):
+    return Counter.objects.get(name=name).value
+
+
+def live_a_whole_life():
+    with connections["default"].schema_editor() as editor:
+        editor.create_model(Counter)
+    with suppress(ZeroDivisionError), transaction.atomic():
+        echo.enqueue("rolled back")
+        raise ZeroDivisionError
+    with transaction.atomic():
+        Counter.objects.create(name="a", value=7)
+        job, (other,) = read.enqueue("a"), enqueue_many([read.prepare("a")])
+        with suppress(ZeroDivisionError), transaction.atomic():
+            echo.enqueue("rolled back")
+            raise ZeroDivisionError
+        assert not Job.objects.exists()
+    assert job.get_result(30) == Job.objects.get(pk=other).get_result(30) == 7
+
+    dead, held = fail.using(max_attempts=1).enqueue(), ahold.enqueue()
+    assert reaches(dead, "discarded").retry()
+    until(lambda: len(happened("failing")) == 2 and happened("holding"))
+    held.cancel()
+    reaches(held, "discarded").delete()
+    assert not happened("ran")
+
+
+@pytest.mark.parametrize(
+    "settings_",
+    [{"DATABASE_ROUTERS": [f"{__name__}.Router"]}, {"MOUL": {"DATABASE": "jobs"}}],
+    ids=["router", "setting"],
+)
+def test_the_whole_life_cycle_uses_the_jobs_alias_and_follows_the_sites_transaction(
+    site, tmp_path, settings_
+):
+    databases = {
+        alias: {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / alias)}
+        for alias in ("default", "replica")
+    }
+    databases["jobs"] = site.database
+    process = site.worker(DATABASES=databases, **settings_)
+    assert site.call(live_a_whole_life, DATABASES=databases, **settings_).wait(60) == 0
+    assert process.stop() == 0
+    assert "no such table" not in process.output
+    assert Job.objects.filter(state="completed", attempt=1).count() == 2

@@ -1,0 +1,158 @@
+"""Work done must not depend on how many rows lie around. MOUL_TEST_ROWS tries other sizes."""
+
+import os
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import timedelta
+
+import pytest
+from django.db import connection, connections
+from django.utils import timezone
+
+from django_moul import enqueue_many, worker
+from django_moul.models import Job
+from django_moul.store import due, nodes
+from django_moul.store.claim import claim
+from django_moul.store.claims import Ending, Outcome
+from django_moul.store.databases import BATCH, database, dedicated
+from django_moul.store.failures import Failure
+from django_moul.store.prune import prune
+from django_moul.store.settle import settle
+from tests.engine.support import all_complete
+from tests.events import reaches, until
+
+ROWS = int(os.environ.get("MOUL_TEST_ROWS", 5000))
+
+
+@worker
+def noop():
+    pass
+
+
+def add(number, **options):
+    enqueue_many(map(noop.using(**options).prepare_named, [{}] * number))
+
+
+def add_completed(number, days_ago=0):
+    add(number, queue="old")
+    ended = timezone.now() - timedelta(days=days_ago)
+    Job.objects.filter(queue="old").update(state="completed", completed_at=ended)
+
+
+def analyse():
+    with connection.cursor() as cursor:
+        cursor.execute(f"ANALYZE {'TABLE' * (connection.vendor == 'mysql')} moul_job")
+
+
+@contextmanager
+def meter(db):
+    """Yields a function that reads the work so far: rows visited, or on SQLite, steps taken."""
+    with db.transaction():
+        if db.connection.vendor == "sqlite":
+            steps = []
+            db.connection.connection.set_progress_handler(lambda: steps.append(1), 20)
+            yield lambda: len(steps)
+        elif db.connection.vendor == "mysql":
+            yield lambda: sum(
+                int(n)
+                for _, n in db.rows("SHOW STATUS WHERE Variable_name RLIKE 'Handler_(read|icp)'")
+            )
+        else:
+            sql = """SELECT SUM(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
+                WHERE relname LIKE 'moul%'"""
+            yield lambda: db.column(sql)[0]
+
+
+def work_of_a_round():
+    """What a node and its supervisor do over and over, on a connection such as theirs."""
+
+    def measure():
+        db = dedicated()
+        try:
+            with meter(db) as read:
+                before = read()
+                due.outlook(db), due.queues(db), due.stage(db)
+                jobs = claim(db, "node", "default", 10, 0, {noop.name: noop}, set()).jobs
+                assert len(jobs) == len(nodes.claims(db, "node")) == 10
+                nodes.seconds_left(db), nodes.withdrawn(db, jobs)
+                failed = Outcome(jobs.pop(), Ending.FAILED, failure=Failure("E", ""), delay=999)
+                settle(db, [failed, *(Outcome(job, Ending.COMPLETED) for job in jobs)])
+                return read() - before
+        finally:
+            connections.close_all()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(measure).result()
+
+
+@pytest.mark.parametrize("statistics", ["of a small table", "of a drained queue", "fresh"])
+def test_a_round_costs_the_same_on_a_full_table(transactional_db, statistics):
+    add(10)
+    analyse()
+    small = work_of_a_round()
+    add_completed(ROWS)
+    if statistics == "of a drained queue":
+        analyse()
+    add(ROWS, delay=3600)
+    add(ROWS)
+    add(ROWS, queue="other")
+    if statistics == "fresh":
+        analyse()
+    work_of_a_round()  # This one steps over the index entries of the rows that we moved.
+    assert 0 < work_of_a_round() < 2 * small + 100
+
+
+def test_jobs_fall_due_in_bounded_batches(transactional_db):
+    add(2 * BATCH + 1, delay=3600)
+    Job.objects.update(scheduled_at=timezone.now())
+    db, staged = database(), []
+    for _ in range(4):
+        with db.transaction():
+            staged.append(due.stage(db))
+    assert staged == [BATCH, BATCH, 1, 0]
+    assert not Job.objects.exclude(state="available").exists()
+
+
+def test_pruning_goes_in_bounded_batches_and_flat_memory(transactional_db):
+    add_completed(ROWS, days_ago=8)
+    tracemalloc.start()
+    try:
+        steps = [(deleted, tracemalloc.get_traced_memory()[0]) for deleted in prune(lambda _: 60)]
+    finally:
+        tracemalloc.stop()
+    deleted, memory = zip(*steps, strict=True)
+    assert (max(deleted), sum(deleted)) == (BATCH, ROWS)
+    assert memory[-1] < memory[1] + 2**20
+
+
+def test_new_jobs_run_while_a_flood_falls_due_and_is_pruned(site):
+    add_completed(ROWS, days_ago=8)
+    add(ROWS, delay=3600, queue="flood")
+    Job.objects.filter(queue="flood").update(scheduled_at=timezone.now())
+    process = site.ready_worker()
+    while (
+        Job.objects.filter(queue="old").exists() or Job.objects.filter(state="scheduled").exists()
+    ):
+        reaches(noop.enqueue(), "completed", 10)
+    all_complete()
+    assert Job.objects.filter(queue="flood", attempt=1).count() == ROWS
+    assert "error" not in process.output.lower()
+
+
+@pytest.mark.on("postgresql")
+def test_work_goes_on_under_an_old_snapshot_and_costs_no_more_after_it(site, server_url):
+    import psycopg
+
+    add(10)
+    small = work_of_a_round()
+    with psycopg.connect(server_url) as report:
+        report.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+        report.execute("SELECT COUNT(*) FROM moul_job")
+        add(ROWS)
+        process = site.worker()
+        until(lambda: Job.objects.filter(state="completed").count() >= ROWS + 9, 100)
+        process.stop()
+    add(20)
+    work_of_a_round()
+    assert work_of_a_round() < 2 * small + 100

@@ -1,0 +1,88 @@
+"""Sharing one file, and its one write lock, with the site."""
+
+import os
+import sqlite3
+from contextlib import closing
+
+import pytest
+from django.core.management import call_command
+from django.db import connection, transaction
+from django.db.backends.signals import connection_created
+
+from django_moul import enqueue_many, worker
+from django_moul.models import Job
+from django_moul.store.databases.sqlite import CHECKPOINT_BYTES
+from tests.app.models import Counter
+from tests.app.workers import echo
+from tests.engine.support import all_complete, count
+from tests.events import happened, reaches, record, until
+
+pytestmark = pytest.mark.on("sqlite")
+
+
+@worker
+def bulky():
+    record("log", size=os.path.getsize(f"{connection.settings_dict['NAME']}-wal"))
+    return "x" * 100_000
+
+
+def serve_pages(times):
+    """As a view that reads, and then writes, in one transaction."""
+    for _ in range(times):
+        with transaction.atomic():
+            pages = Counter.objects.get(name="pages")
+            pages.value += 1
+            pages.save()
+            count.enqueue()
+        count.enqueue()
+
+
+def serve_a_slow_page():
+    with transaction.atomic():
+        Counter.objects.count()
+        record("reading")
+        until(lambda: len(happened("reading")) == 2, 20)
+
+
+def work_aloud():
+    def trace(connection, **kwargs):
+        connection.connection.set_trace_callback(lambda sql: record("sql", text=sql.strip()))
+
+    connection_created.connect(trace)
+    call_command("moul_worker")
+
+
+def test_a_busy_site_and_two_nodes_never_find_the_database_locked(site):
+    Counter.objects.bulk_create([Counter(name="pages"), Counter(name="n")])
+    nodes = [site.worker(), site.worker()]
+    servers = [site.call(serve_pages, 100) for _ in range(4)]
+    assert [server.wait(90) for server in servers] == [0] * 4
+    all_complete()
+    assert dict(Counter.objects.values_list()) == {"pages": 400, "n": 800}
+    assert not any("locked" in process.output for process in nodes)
+    assert set(Job.objects.values_list("attempt", flat=True)) == {1}
+
+
+def test_under_atomic_requests_pages_that_only_read_still_run_side_by_side(site):
+    databases = {"default": site.database | {"ATOMIC_REQUESTS": True}}
+    pages = [site.call(serve_a_slow_page, DATABASES=databases) for _ in range(2)]
+    assert [page.wait(30) for page in pages] == [0, 0]
+
+
+def test_an_idle_node_only_reads_and_holds_no_snapshot(site):
+    site.call(work_aloud, MOUL={"LEASE": 600})
+    reaches(echo.enqueue(), "completed")
+    until(lambda: any("INSERT INTO moul_total" in event.text for event in happened("sql")))
+    with closing(sqlite3.connect(site.database["NAME"], timeout=10)) as other:
+        assert other.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+        assert other.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone() == (0, 0, 0)
+    before = len(happened("sql"))
+    until(lambda: len(happened("sql")) > before + 12)
+    assert {event.text.split()[0] for event in happened("sql")[before:]} <= {"SELECT", "WITH"}
+
+
+def test_the_log_stays_bounded_in_a_long_drain(site):
+    enqueue_many(bulky.prepare() for _ in range(1500))
+    site.burst()
+    assert max(event.size for event in happened("log")) < 8 * CHECKPOINT_BYTES
+    assert Job.objects.filter(state="completed").count() == 1500

@@ -1,0 +1,87 @@
+"""A node hears of new work at once, and finds it anyway if it does not."""
+
+import os
+from contextlib import closing
+
+import pytest
+from django.core.management import call_command
+from django.db import transaction
+
+from django_moul import enqueue_many, wake
+from django_moul.engine.lookout import Lookout
+from django_moul.models import Job
+from django_moul.store.databases import database
+from tests.app.workers import ahold, echo
+from tests.engine.support import all_complete
+from tests.events import happened, reaches, until
+
+
+def work_without_polling():
+    look = Lookout.look
+
+    def look_only_when_told(self, db):
+        look(self, db)
+        self.look_at += 3600
+
+    Lookout.look = look_only_when_told
+    call_command("moul_worker")
+
+
+def hears_of_everything():
+    reaches(echo.enqueue(), "completed")
+    with transaction.atomic():
+        committed = echo.using(queue="new").enqueue()
+    reaches(committed, "completed", 10)
+    reaches(echo.using(delay=0.2).enqueue(), "completed", 10)
+    enqueue_many(echo.using(queue=f"{'q' * 90}{n}").prepare() for n in range(1000))
+    all_complete()
+    held = ahold.enqueue()
+    until(lambda: happened("holding"))
+    held.cancel()
+    return reaches(held, "discarded", 10)
+
+
+def test_the_bell_wakes_a_node_on_this_host(site):
+    site.call(work_without_polling)
+    assert hears_of_everything()
+
+
+@pytest.mark.on("postgresql")
+def test_notify_wakes_a_node_on_another_host(site, elsewhere):
+    site.call(work_without_polling, env=elsewhere)
+    assert hears_of_everything()
+
+
+def test_a_job_that_nobody_announced_is_found_by_polling(site):
+    silent = echo.using(delay=3600).enqueue()
+    site.worker()
+    reaches(echo.enqueue(), "completed")
+    Job.objects.filter(pk=silent.pk).update(state="available", queue="unheard-of")
+    assert reaches(silent, "completed", 3).attempt == 1
+
+
+@pytest.mark.on("postgresql")
+def test_notify_stays_out_of_the_callers_transaction(site, server_url):
+    import psycopg
+
+    with closing(psycopg.connect(server_url, autocommit=True)) as listener:
+        listener.execute("LISTEN moul")
+        heard_by_commit = []
+        with transaction.atomic():
+            transaction.on_commit(lambda: heard_by_commit.extend(listener.notifies(timeout=0.1)))
+            echo.enqueue()
+        assert heard_by_commit == []
+        assert [n.payload for n in listener.notifies(timeout=5, stop_after=1)] == ["default"]
+
+
+def test_a_bell_that_is_full_dead_or_not_a_bell_fails_no_enqueue(site):
+    db = database()
+    bells = [wake.Bell(db.folder, name) for name in ("full", "dead")]
+    os.close(bells[1].fd)
+    os.mkdir(f"{db.folder}/stray")
+    for _ in range(1000):
+        wake.ring(db.folder, "q" * 100)
+    assert echo.enqueue().state == "available"
+    assert wake.dead_nodes(db.folder) == ["dead"]
+    assert bells[0].heard() >= {"q" * 100}
+    os.close(bells[0].fd)
