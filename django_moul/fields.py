@@ -7,6 +7,7 @@ from django.conf import settings
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models.expressions import Col
+from django.db.models.fields.json import JSONExact
 
 from django_moul import values
 
@@ -19,6 +20,12 @@ else:
 
 class NameField(CharField):
     """Text that compares byte by byte: MySQL would ignore case, and PostgreSQL sort slowly."""
+
+    def db_type(self, connection: BaseDatabaseWrapper) -> str | None:
+        if connection.vendor == "postgresql":
+            # Spelt "varchar", a key gets a second index for LIKE, which this collation never needs.
+            return f"character varying({self.max_length})"
+        return super().db_type(connection)
 
     def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
         collation = {"mysql": "utf8mb4_bin", "postgresql": "C"}.get(connection.vendor)
@@ -75,6 +82,25 @@ class JSONTextField(models.JSONField):
         self, value: Any, connection: BaseDatabaseWrapper, prepared: bool = False
     ) -> Any:
         return value if hasattr(value, "as_sql") else values.dumps(value)
+
+
+@JSONTextField.register_lookup
+class _Exact(JSONExact):
+    def process_lhs(self, compiler: Any, connection: BaseDatabaseWrapper, lhs: Any = None) -> Any:
+        sql, params = super().process_lhs(compiler, connection, lhs)
+        # Django passes the other side through this function, which changes its spacing.
+        return f"JSON_EXTRACT({sql}, '$')" if connection.vendor == "mysql" else sql, params
+
+
+class AsWritten(models.Func):
+    """A JSON column's text. On MySQL a cast would lose its collation."""
+
+    template = "%(expressions)s"
+    output_field = models.TextField()
+
+    def as_postgresql(self, compiler: Any, connection: BaseDatabaseWrapper) -> Any:
+        sql, params = self.as_sql(compiler, connection)
+        return sql.removesuffix("::jsonb"), params
 
 
 class PartialIndex(models.Index):

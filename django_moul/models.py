@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from django.db import models, router
 from django.db.models import Q
-from django.db.models.functions import Cast, StrIndex
+from django.db.models.functions import StrIndex
 
 from django_moul import conf, values
-from django_moul.fields import JSONTextField, MomentField, NameField, PartialIndex
+from django_moul.fields import AsWritten, JSONTextField, MomentField, NameField, PartialIndex
 from django_moul.options import Duration
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class State(models.TextChoices):
 
 class JobQuerySet(models.QuerySet["Job"]):
     def tagged(self, tag: str) -> Self:
-        place = StrIndex(Cast("tags", models.TextField()), models.Value(values.dumps(tag)))
+        place = StrIndex(AsWritten("tags"), models.Value(values.dumps(tag)))
         return self.alias(tag_place=place).filter(tag_place__gt=0)
 
     def failed_with(self, text: str) -> Self:
