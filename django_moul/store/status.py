@@ -13,6 +13,8 @@ from django_moul.models import Node, Total
 from django_moul.store import pauses
 from django_moul.store.databases import Database, database
 
+CANCELLED = "JobCancelled: Cancelled."  # The cause that cancelled jobs have.
+
 _INDEXES = {
     "available": "moul_available",
     "scheduled": "moul_waiting",
@@ -68,6 +70,15 @@ class DeadLetters:
     last_seen: datetime
 
 
+@dataclass(frozen=True)
+class Trouble:
+    """One worker's failed jobs in one queue."""
+
+    retrying: int
+    discarded: int
+    causes: dict[str, int]  # The commonest three.
+
+
 def status() -> Status:
     """The live nodes, and each queue that has jobs or a pause, or has run a job in the last day."""
     db, now = database(), time.time()
@@ -98,13 +109,13 @@ def status() -> Status:
     return Status(queues, _describe(db, nodes))
 
 
-def dead_letters(queue: str | None = None) -> list[DeadLetters]:
+def dead_letters(queue: str | None = None, *, limit: int | None = None) -> list[DeadLetters]:
     """Discarded jobs by worker and cause, the largest group first."""
     db = database()
     rows = db.rows(
         f"""SELECT worker, cause, COUNT(*), MIN(discarded_at), MAX(discarded_at)
         FROM {_jobs("discarded")} {"AND queue = ?" if queue else ""}
-        GROUP BY worker, cause ORDER BY 3 DESC, 1, 2""",
+        GROUP BY worker, cause ORDER BY 3 DESC, 1, 2 {f"LIMIT {limit:d}" if limit else ""}""",
         *([queue] if queue else []),
     )
     return [
@@ -113,8 +124,36 @@ def dead_letters(queue: str | None = None) -> list[DeadLetters]:
     ]
 
 
-def _jobs(state: str) -> str:
-    return f"moul_job BY {_INDEXES[state]} WHERE state = '{state}'"
+def troubles(since: datetime) -> dict[tuple[str, str], Trouble]:
+    """By queue and worker: jobs that await a retry, or were discarded since then uncancelled."""
+    group = "GROUP BY worker, cause, queue"
+    each = "PARTITION BY (queue), worker"  # A bare word after BY would be taken for an index.
+    rows = database().rows(
+        f"""SELECT queue, worker, cause, jobs, retrying, total FROM (
+            SELECT queue, worker, cause, SUM(jobs) AS jobs,
+                SUM(SUM(retrying)) OVER ({each}) AS retrying,
+                SUM(SUM(jobs)) OVER ({each}) AS total,
+                ROW_NUMBER() OVER ({each} ORDER BY SUM(jobs) DESC) AS place
+            FROM (
+                SELECT worker, cause, queue, COUNT(*) AS jobs, COUNT(*) AS retrying
+                FROM {_jobs("retryable", "moul_failed")} {group}
+                UNION ALL
+                SELECT worker, cause, queue, COUNT(*), 0
+                FROM {_jobs("discarded")} AND discarded_at > ? AND cause != ? {group}
+            ) AS by_state {group}
+        ) AS ranked WHERE place <= 3 ORDER BY place""",
+        since,
+        CANCELLED,
+    )
+    found: dict[tuple[str, str], Trouble] = {}
+    for queue, worker, cause, jobs, retrying, total in rows:
+        trouble = Trouble(int(retrying), int(total - retrying), {})
+        found.setdefault((queue, worker), trouble).causes[cause] = int(jobs)
+    return found
+
+
+def _jobs(state: str, index: str = "") -> str:
+    return f"moul_job BY {index or _INDEXES[state]} WHERE state = '{state}'"
 
 
 def _describe(db: Database, nodes: list[Node]) -> list[NodeStatus]:

@@ -1,23 +1,14 @@
 import json
 from dataclasses import asdict
 
-import pytest
 from freezegun import freeze_time
 
 from django_moul import pause, status
 from django_moul.models import Job
 from django_moul.store.status import dead_letters
-from django_moul.testing import drain
+from tests.admin.jobs import bury
 from tests.app.workers import echo, fail, hold
 from tests.events import reaches, record, until
-
-
-def bury(*messages, queue=None):
-    jobs = [fail.using(max_attempts=1, queue=queue).enqueue(message) for message in messages]
-    for _ in jobs:
-        with pytest.raises(ValueError):
-            drain()
-    return jobs
 
 
 def test_status_counts_each_state_and_names_the_pauses(db):
@@ -31,9 +22,16 @@ def test_status_counts_each_state_and_names_the_pauses(db):
     assert (empty.name, empty.paused, empty.paused_workers) == ("empty", True, [])
     assert asdict(mail) | {"oldest_wait": 0} == {
         "name": "mail",
-        **{"available": 1, "scheduled": 1, "waiting": 1},
-        **{"executing": 0, "retryable": 0, "discarded": 1},
-        **{"oldest_wait": 0, "paused": False, "paused_workers": [echo.name], "served": False},
+        "available": 1,
+        "scheduled": 1,
+        "waiting": 1,
+        "executing": 0,
+        "retryable": 0,
+        "discarded": 1,
+        "oldest_wait": 0,
+        "paused": False,
+        "paused_workers": [echo.name],
+        "served": False,
     }
 
 

@@ -1,0 +1,20 @@
+"""The admin's pages: an overview, the jobs, and the dead letters."""
+
+from django.contrib import admin
+
+from django_moul.admin.dead_letters import DeadLetterAdmin
+from django_moul.admin.jobs import JobAdmin
+from django_moul.admin.overview import OverviewAdmin
+from django_moul.models import DeadLetter, Job, Overview
+
+__all__ = ["register"]
+
+
+def register(site: admin.AdminSite) -> None:
+    """Add the pages to an admin site. The default site has them already."""
+    site.register(Overview, OverviewAdmin)
+    site.register(Job, JobAdmin)
+    site.register(DeadLetter, DeadLetterAdmin)
+
+
+register(admin.site)

@@ -1,0 +1,110 @@
+"""An operator in Chromium, on a site with a strict Content Security Policy and a real worker."""
+
+import shutil
+
+import pytest
+from pytest_django.live_server_helper import LiveServer
+
+from django_moul import status
+from tests.admin.jobs import bury, flaky, states
+from tests.admin.pages import DEAD_LETTERS, JOBS, OVERVIEW
+from tests.app.workers import echo
+from tests.events import reaches, record
+
+pytestmark = pytest.mark.browser
+
+
+def strict_policy(get_response):
+    def middleware(request):
+        response = get_response(request)
+        response["Content-Security-Policy"] = "default-src 'self'"
+        return response
+
+    return middleware
+
+
+@pytest.fixture
+def page(site, settings, admin_user, monkeypatch):
+    from playwright.sync_api import sync_playwright
+
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.strict_policy"]
+    settings.ALLOWED_HOSTS = ["127.0.0.1"]
+    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")  # Playwright runs a loop on this thread.
+    server, complaints = LiveServer("127.0.0.1"), []
+    try:
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+            page = browser.new_page(base_url=server.url)
+            page.set_default_timeout(20_000)
+            page.on("console", lambda message: complaints.append(message.text))
+            page.on("pageerror", lambda error: complaints.append(f"Uncaught {error}"))
+            page.goto("/admin/")
+            page.fill("[name=username]", admin_user.username)
+            page.fill("[name=password]", "password")
+            press(page, "Log in")
+            yield page
+    finally:
+        server.stop()
+    assert not [text for text in complaints if "Security Policy" in text or "Uncaught" in text]
+
+
+def press(within, name):
+    within.get_by_role("button", name=name, exact=True).click()
+
+
+def test_an_operator_pauses_a_failing_worker_and_retries_its_jobs_after_the_fix(page, site):
+    *group, single = bury("host 1 is down", "host 2 is down", "no route", of=flaky)
+    (other,) = bury("boom")
+    site.ready_worker()
+    page.get_by_role("link", name="Overview").click()
+    failing = page.locator("#moul-failing tr", has_text="ConnectionError: host … is down")
+    press(failing, "Pause worker")
+    failing.get_by_role("button", name="Resume worker").wait_for()
+    assert status().queues[0].paused_workers == [flaky.name]
+    record("fixed")
+    press(failing, "Resume worker")
+
+    failing.get_by_role("link", name="ConnectionError: no route").click()
+    page.get_by_role("link", name=single.id).click()
+    press(page, "Retry")
+    reaches(single, "completed")
+    page.reload()
+    page.locator(".moul-badge", has_text="completed").wait_for()
+
+    page.goto(DEAD_LETTERS)
+    press(page.locator("tr", has_text="is down"), "Retry these")
+    for job in group:
+        reaches(job, "completed")
+    assert states(other) == ["discarded"]
+
+
+def test_an_operator_pauses_a_queue_watches_it_fill_and_cancels_the_backlog(page):
+    jobs = [echo.enqueue()]
+    page.clock.install()
+    page.goto(OVERVIEW)
+    press(page, "Pause queue")
+    page.get_by_role("button", name="Resume queue").wait_for()
+    assert status().queues[0].paused
+
+    jobs += [echo.enqueue() for _ in range(59)]
+    page.wait_for_load_state()
+    page.mouse.move(0, 0)
+    page.clock.run_for(5000)
+    page.locator("#moul-queues").get_by_role("link", name="60").click()
+    page.wait_for_url(f"{JOBS}?*")
+    page.check("#action-toggle")
+    page.get_by_text("Select all 60 jobs").click()
+    page.select_option("[name=action]", "cancel")
+    page.click("button[name=index]")
+    press(page, "Yes, cancel")
+    page.get_by_text("Cancelled 60 jobs.").wait_for()
+    assert set(states(*jobs)) == {"discarded"}
+
+
+def test_the_overview_says_when_it_can_no_longer_refresh(page):
+    page.clock.install()
+    page.goto(OVERVIEW)
+    page.context.clear_cookies()
+    page.clock.run_for(5000)
+    page.get_by_text("These figures are out of date").wait_for()
+    assert page.locator("#moul-queues").is_visible()

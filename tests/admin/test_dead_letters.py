@@ -1,0 +1,29 @@
+from django.contrib.admin.models import LogEntry
+
+from tests.admin.jobs import bury, flaky, states
+from tests.admin.pages import DEAD_LETTERS, words
+from tests.app.workers import echo, fail
+
+
+def test_retry_these_takes_one_group_in_the_chosen_queue(admin_client):
+    group = bury("order 1", "order 2", queue="mail")
+    others = [*bury("order 3"), *bury("no stock", queue="mail"), *bury("order 4", of=flaky)]
+    assert f"{fail.name} ValueError: order … 3" in words(admin_client.get(DEAD_LETTERS))
+    form = {"worker": fail.name, "cause": "ValueError: order …"}
+    page = admin_client.post(f"{DEAD_LETTERS}?queue=mail", form, follow=True)
+    assert "Retried 2 jobs." in words(page)
+    assert states(*group, *others) == ["available"] * 2 + ["discarded"] * 3
+    assert "ValueError: order …, queue mail" in LogEntry.objects.get().object_repr
+
+
+def test_cancelled_jobs_are_a_group_that_can_be_retried_on_purpose(admin_client):
+    (job := echo.enqueue()).cancel()
+    assert "Retry anyway" in words(admin_client.get(DEAD_LETTERS))
+    admin_client.post(DEAD_LETTERS, {"worker": echo.name, "cause": job.cause})
+    assert states(job) == ["available"]
+
+
+def test_a_form_that_names_no_group_retries_nothing(admin_client):
+    (job,) = bury("boom")
+    assert admin_client.post(DEAD_LETTERS, {"worker": fail.name}).status_code == 400
+    assert states(job) == ["discarded"]

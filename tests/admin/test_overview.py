@@ -1,0 +1,91 @@
+import re
+import time
+
+from django.contrib.admin.models import LogEntry
+
+from django_moul import status
+from django_moul.models import Job, Total
+from django_moul.testing import drain
+from tests.admin.jobs import bury, flaky, states
+from tests.admin.pages import OVERVIEW, REFRESH, words
+from tests.app.workers import echo, fail
+
+
+def add_total(minutes_ago, completed=0, failed=0, waited=0.0):
+    Total.objects.create(
+        minute=time.time() // 60 - minutes_ago,
+        queue="mail",
+        worker=echo.name,
+        completed=completed,
+        failed=failed,
+        run_seconds=1,
+        wait_seconds=waited,
+    )
+
+
+def test_a_queue_without_a_node_is_flagged(admin_client):
+    echo.using(queue="mail").enqueue()
+    page = words(admin_client.get(OVERVIEW))
+    assert "No node is running" in page
+    assert "mail no node serves it" in page
+    assert "Failing" not in page
+
+
+def test_the_worst_worker_comes_first_with_its_causes_even_if_still_retrying(admin_client):
+    bury("no stock")
+    for message in "host 1 is down", "host 2 is down", "no route":
+        flaky.enqueue(message)
+    drain(raise_errors=False)
+    echo.enqueue().cancel()
+    page = words(admin_client.get(OVERVIEW))
+    failing = page[page.index("Failing") : page.index("Queues")]
+    causes = "ConnectionError: host … is down &times;&nbsp;2 ConnectionError: no route"
+    assert failing.index(f"{flaky.name} default {causes}") < failing.index(fail.name)
+    assert echo.name not in failing
+
+
+def test_one_worker_is_paused_and_resumed_while_its_queue_goes_on(admin_client):
+    form = {"queue": "default", "worker": flaky.name}
+    admin_client.post(OVERVIEW, form | {"action": "pause"})
+    held, free = flaky.enqueue(), echo.enqueue()
+    drain()
+    assert states(held, free) == ["waiting", "completed"]
+    assert "Resume worker" in words(admin_client.get(OVERVIEW))
+    admin_client.post(OVERVIEW, form | {"action": "resume"})
+    drain(raise_errors=False)
+    assert states(held) == ["retryable"]
+    assert [entry.change_message for entry in LogEntry.objects.order_by("id")] == [
+        f"{verb} worker {flaky.name} in queue default." for verb in ("Paused", "Resumed")
+    ]
+
+
+def test_a_form_without_its_worker_does_not_pause_the_queue(admin_client):
+    form = {"action": "pause", "queue": "default", "worker": ""}
+    assert "worker must be" in words(admin_client.post(OVERVIEW, form, follow=True)).lower()
+    assert not status().queues
+
+
+def test_a_schedule_shows_its_next_run_and_runs_now(admin_client, schedule):
+    page = admin_client.get(OVERVIEW)
+    assert "06:00:00 UTC" in page.text and "hunter2" not in page.text
+    admin_client.post(OVERVIEW, {"action": "run", "schedule": schedule.id})
+    assert Job.objects.get().args == schedule.args
+    assert admin_client.post(OVERVIEW, {"action": "run", "schedule": "x"}).status_code == 400
+
+
+def test_charts_sum_their_span_and_are_valid_in_any_locale(admin_client, settings):
+    settings.LANGUAGE_CODE, settings.USE_THOUSAND_SEPARATOR = "de", True
+    add_total(1, completed=1500, failed=500, waited=4000)
+    add_total(5, completed=750, waited=1500)
+    add_total(120, completed=1)
+    page = admin_client.get(OVERVIEW)
+    for figure in "Completed 2,250 peak 1,500", "Failed attempts 500", "Mean wait 2 s":
+        assert figure in words(page)
+    heights = re.findall(r'<rect x="\d+" y="\d+" width="0.8" height="(\d+)"', page.text)
+    assert heights == ["50", "100", "100", "100", "100"]
+    assert "Completed 2,251" in words(admin_client.get(OVERVIEW, {"hours": 24}))
+
+
+def test_a_refresh_brings_only_the_figures(admin_client):
+    page = admin_client.get(OVERVIEW, headers=REFRESH)
+    assert "Queues" in page.text and "<html" not in page.text
