@@ -111,7 +111,7 @@ def _worker(fields: Fields, queue: str, allow: Callable[[str], None]) -> Worker[
     allow(name)
     if given.get("queue") not in (None, queue):
         raise InvalidJob(f"queue is {given['queue']!r:.100}, but the path says {queue!r}.", "queue")
-    given |= checking.clean({key: given.get(key) for key in _TIMES}, _TIMES, "key")
+    given |= checking.clean({key: given.get(key) for key in _FROM_JSON}, _FROM_JSON, "key")
     given["queue"] = queue
     return registry.get(name).using(**given)
 
@@ -142,13 +142,19 @@ def _time(text: Any) -> datetime:
     return moment
 
 
+def _whole(given: Any) -> Any:
+    return int(given) if type(given) is float and given.is_integer() else given
+
+
 def _count(text: str) -> int:
     if not re.fullmatch("[1-9][0-9]{0,8}", text):
         raise ValueError("must be a whole number from 1 to 999999999")
     return int(text)
 
 
-_TIMES: dict[str, checking.Check] = {
+_FROM_JSON: dict[str, checking.Check] = {
+    "priority": _whole,
+    "max_attempts": _whole,
     "scheduled_at": _time,
     "expires": lambda given: _time(given) if isinstance(given, str) else given,
 }

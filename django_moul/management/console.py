@@ -15,6 +15,7 @@ from django_moul.store.failures import MAX_MESSAGE, MAX_TRACEBACK, Failure, tame
 logger = logging.getLogger("django_moul")
 
 WINDOW = 60  # Seconds for which a failure counts as a repeat.
+QUIET = 5  # After this many seconds the next repeat has its count printed.
 MAX_CAUSES = 20  # Shown in full in one window; after that a worker's failures all count as one.
 
 
@@ -34,6 +35,7 @@ def logging_to(stream: Any, level: int) -> Iterator[None]:
 
 @dataclass
 class Repeats:
+    shown_at: float
     latest: str = ""
     count: int = 0
     shown: int = 1
@@ -77,9 +79,9 @@ class Console(logging.StreamHandler):  # type: ignore[type-arg]
         key = (worker, failure.cause)
         if key not in self.seen and len(self.seen) >= MAX_CAUSES:
             key = (worker, "")
-        repeats = self.seen.setdefault(key, Repeats())
+        repeats = self.seen.setdefault(key, Repeats(record.created))
         repeats.latest, repeats.count = line, repeats.count + 1
-        if repeats.count == 10 * repeats.shown:
+        if repeats.count == 10 * repeats.shown or record.created > repeats.shown_at + QUIET:
             self._show(repeats)
         return repeats.count > 1
 
@@ -87,7 +89,7 @@ class Console(logging.StreamHandler):  # type: ignore[type-arg]
         if repeats.count > repeats.shown:
             message = f"{repeats.count:,} times within a minute, the latest: {repeats.latest}"
             super().emit(logging.makeLogRecord({"msg": message, "levelname": "REPEAT"}))
-            repeats.shown = repeats.count
+            repeats.shown, repeats.shown_at = repeats.count, time.time()
 
     def _end_window(self) -> None:
         for repeats in self.seen.values():

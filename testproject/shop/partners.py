@@ -4,7 +4,6 @@ import asyncio
 import random
 import time
 
-
 LATENCY = 0.3
 
 

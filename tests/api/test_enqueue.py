@@ -33,7 +33,7 @@ def with_value(text):
 
 def test_the_path_overrides_the_workers_queue_and_the_mail_is_sent(api, mailoutbox):
     args = {"to": "user@example.com", "template": "welcome_email", "userId": "usr_9921"}
-    body = {"worker": "SendEmailNotification", "priority": 1, "max_attempts": 10, "args": args}
+    body = {"worker": "SendEmailNotification", "priority": 1, "max_attempts": 10.0, "args": args}
     response = api("POST", "tasks_queue/records", body)
     job = response.json()
     assert response.status_code == 201
@@ -90,6 +90,7 @@ def test_a_repeated_id_is_a_conflict(api):
         (ECHO | {"args": {"value": "\0"}}, "args", "NUL"),
         ({"worker": invoice.name, "args": {"day": "31/01/30", "amount": 1}}, "args", "'day'"),
         (ECHO | {"queue": "other"}, "queue", "the path says 'q'"),
+        (ECHO | {"priority": 1.5}, "priority", "whole number"),
         (ECHO | {"priority": True}, "priority", "whole number"),
         (ECHO | {"priority": 2**31}, "priority", "whole number"),
         (ECHO | {"scheduled_at": "2030-01-31T09:00:00"}, "scheduled_at", "offset"),

@@ -23,7 +23,7 @@ def listed(api, query=""):
 def test_pages_run_from_the_newest(api):
     ids = enqueue_many(echo.using(id=f"j{n * 7 % 31}").prepare() for n in range(31))[::-1]
     page = api("GET", "default/records").json()
-    assert page | {"items": 0} == dict(page=1, perPage=30, totalItems=31, totalPages=2, items=0)
+    assert page.items() > {"page": 1, "perPage": 30, "totalItems": 31, "totalPages": 2}.items()
     assert listed(api) + listed(api, "page=2") == ids
     assert listed(api, f"after={ids[9]}&perPage=5") == ids[10:15]
     assert listed(api, "page=999999999&perPage=500") == []

@@ -64,6 +64,7 @@ class Command(BaseCommand):
             print(WELCOME, flush=True)
             while site.poll() is None and worker.poll() is None:
                 time.sleep(20)
+                print(f"\nA customer orders. See http://{HOST}:{PORT}/admin/ (demo, demo).")
                 place_order(random.choice(list(TEAS)))
             raise CommandError("The site or the worker has stopped.")
 
