@@ -1,6 +1,8 @@
 """Jobs on a schedule."""
 
+import logging
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,10 +11,12 @@ from itertools import takewhile
 from typing import Any, TypeVar
 from zoneinfo import ZoneInfo, available_timezones
 
+import msgspec
 from cronsim import CronSim, CronSimError
 from django.conf import settings
+from django.db import Error
 
-from django_moul import checking, values
+from django_moul import checking
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs import submit
 from django_moul.jobs.worker import Worker
@@ -23,6 +27,8 @@ from django_moul.store.databases import database
 from django_moul.store.limits import digest
 
 W = TypeVar("W", bound=Worker[..., Any])
+
+logger = logging.getLogger("django_moul")
 
 DAY = 86400
 NICKNAMES = {
@@ -51,7 +57,10 @@ class Schedule:
 
     @property
     def id(self) -> str:
-        return digest(self.worker.name, self.description, values.dumps(sorted(self.args.items())))
+        """The same in every process, so keys and sets are put in order."""
+        what = (self.args, self.worker.options.get("queue"))
+        canonical = msgspec.json.encode(what, enc_hook=str, order="deterministic")
+        return digest(self.worker.name, self.description, canonical.decode())
 
     @property
     def description(self) -> str:
@@ -91,8 +100,11 @@ def periodic(
     """Put above `@worker` to enqueue a job at each tick of a cron expression or an interval."""
     if (cron is None) == (every is None):
         raise InvalidJob("@periodic takes either cron or every.")
+    if timezone and cron is None:
+        raise InvalidJob("timezone needs cron; an interval is the same in every zone.", "timezone")
+    zone = timezone or settings.TIME_ZONE or "UTC"
     given: dict[str, Any] = {"cron": cron, "every": every, "args": args or {}, "enabled": enabled}
-    given = checking.clean(given | {"timezone": timezone or settings.TIME_ZONE}, _CHECKS, "option")
+    given = checking.clean(given | {"timezone": zone}, _CHECKS, "option")
 
     def declare(worker: W) -> W:
         if not isinstance(worker, Worker):
@@ -111,9 +123,14 @@ def tick() -> float:
     enabled = {key: schedule for key, schedule in schedules.items() if schedule.enabled}
     for key, latest in ticks.latest(list(enabled), now).items():
         if due := enabled[key].latest_tick(latest, now):
-            with database().transaction():
-                if ticks.advance(key, due):
-                    ticks.note_job(key, enabled[key].enqueue().id)
+            try:
+                with database().transaction():
+                    if ticks.advance(key, due):
+                        ticks.note_job(key, enabled[key].enqueue().id)
+            except Error:
+                raise
+            except Exception:  # One schedule's fault must not stop those after it.
+                logger.exception("Cannot enqueue %s on its schedule.", enabled[key].worker.name)
         soonest = min(soonest, enabled[key].next_tick(due or latest))
     return soonest
 
@@ -121,6 +138,7 @@ def tick() -> float:
 def _cron(given: Any) -> str:
     expression = " ".join(str(given).split())
     expression = NICKNAMES.get(expression.lower(), expression)
+    expression = re.sub(r"(?i)-sun\b", "-7", expression)  # To cronsim, sat-sun runs from 6 to 0.
     try:
         next(CronSim(expression, datetime(2000, 1, 1)))
     except (CronSimError, StopIteration) as error:
@@ -145,6 +163,6 @@ _CHECKS = {
     "cron": _cron,
     "every": checking.positive_duration,
     "timezone": _zone,
-    "args": checking.mapping,
+    "args": lambda given: dict(checking.mapping(given)),
     "enabled": checking.flag,
 }

@@ -1,6 +1,7 @@
 """What a handler sees of its own job."""
 
 import inspect
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -25,7 +26,6 @@ _STEP = {
         r"(?!\s)[^\0\ud800-\udfff]{1,190}(?<!\s)", "a name of up to 190 characters"
     )
 }
-_NUMBERS = (int, float)
 
 
 def current_job() -> "RunningJob":
@@ -81,9 +81,7 @@ class RunningJob:
 
     def progress(self, done: float, total: float | None = None, message: str = "") -> None:
         """Say how far the job is. This only sets an attribute; the node stores the latest."""
-        if not (isinstance(done, _NUMBERS) and (total is None or isinstance(total, _NUMBERS))):
-            raise InvalidJob(f"progress takes numbers, not {done!r:.50} of {total!r:.50}.")
-        self.reported = (done, total, str(message))
+        self.reported = (_number(done), None if total is None else _number(total), str(message))
 
     def upstream(self) -> list[running.Upstream]:
         """The id, state and result of each job in `after`, in that order."""
@@ -94,6 +92,8 @@ class RunningJob:
 
     def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call a function, unless an earlier attempt has: then return what it returned."""
+        if iscoroutinefunction(function):
+            raise InvalidJob(f"The function of step {name!r} is async; use astep.", "step")
         if (stored := self._begin_step(name)) is None:
             try:
                 stored = self._end_step(name, function, function(*args, **kwargs))
@@ -142,3 +142,13 @@ class RunningJob:
             raise InvalidJob(f"The value of step {name!r} {error}.", "step") from None
         running.record_step(database(), self.claim, name, stored)
         return stored
+
+
+def _number(value: float) -> float:
+    """A plain int or float, since the node that stores it could not tell the handler of a fault."""
+    try:
+        if math.isfinite(value):
+            return value if type(value) is int else float(value)
+    except (TypeError, OverflowError):
+        pass
+    raise InvalidJob(f"progress takes finite numbers, not {value!r:.50}.")

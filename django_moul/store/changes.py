@@ -15,6 +15,7 @@ from django_moul.store.databases import Database
 from django_moul.store.failures import Failure
 
 MAX_ERRORS = 50
+SOON = 0.05  # Seconds until another look at a job that was locked.
 UNSTARTED = ("available", "scheduled", "waiting")
 FINISHED = ("completed", "discarded")
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from django_moul.exceptions import JobExpired
 from django_moul.store import changes, gates, unique
 from django_moul.store.claims import Claim
-from django_moul.store.databases import Database, Sql
+from django_moul.store.databases import BATCH, Database, Sql
 
 LONG_ARGS = 2**14
 
@@ -35,28 +35,25 @@ def claim(
 ) -> Claimed:
     """Claim a job for each free slot, and up to `ahead` more that can wait for one."""
     token, now = int.from_bytes(os.urandom(8), signed=True), changes.now()
-    rows = db.many_rows(COLUMNS, _HEAD, queue, free + ahead)
-    jobs = [Claim(token, queue, *row) for row in rows]
-    needs_slot = _cut(jobs, free, [not job.args for job in jobs])
-    if long := {job.id: job for job in jobs if not job.args}:
-        sql = "SELECT id, args FROM moul_job BY PRIMARY WHERE id IN ?"
-        for job_id, args in db.rows(sql, list(long)):
-            long[job_id].args = args
-
-    if any(job.expires for job in jobs):
-        jobs = _discard_expired(db, jobs, now)
-    names = {job.worker for job in jobs}
-    is_limited = any([(worker := workers[name]) and worker.limit for name in names])  # noqa: C419
-    if is_limited or names & paused or any(job.gate for job in jobs):
-        jobs = gates.admit(db, jobs, workers, paused)
+    size = wanted = free + ahead
+    while True:
+        rows = db.many_rows(COLUMNS, _HEAD, queue, size)
+        jobs = [Claim(token, queue, *row) for row in rows]
+        needs_slot = _cut(jobs, free, [not job.args for job in jobs])
+        jobs = _sift(db, jobs, workers, paused, now)
+        # Where most are held or expired, look further: other jobs are waiting behind them.
+        if needs_slot or len(rows) < size or 2 * len(jobs) >= wanted or size >= BATCH:
+            break
+        size = min(4 * size, BATCH)
+    is_empty = len(jobs) == len(rows) < size == wanted  # Jobs that left may have let others in.
+    del jobs[wanted:]
     # A crash would use the last attempt of a job that never ran.
     eager = [job.attempt >= job.max_attempts or job.gate or job.unique_key for job in jobs]
     needs_slot |= _cut(jobs, free, eager)
     if starting := {job.unique_key: job.id for job in reversed(jobs) if job.unique_key}:
         jobs = [job for job in jobs if not job.unique_key or starting[job.unique_key] == job.id]
         unique.absorb_twins(db, starting)
-    if is_limited:
-        gates.spend(db, jobs)
+    gates.spend(db, jobs)
 
     db.update(
         [job.id for job in jobs],
@@ -66,7 +63,24 @@ def claim(
         attempted_by=node,
         claim=token,
     )
-    return Claimed(jobs, len(rows) < free + ahead and not needs_slot, needs_slot)
+    return Claimed(jobs, is_empty and not needs_slot, needs_slot)
+
+
+def _sift(
+    db: Database, jobs: list[Claim], workers: gates.Workers, paused: set[str], now: datetime
+) -> list[Claim]:
+    """The jobs that may start, with their arguments. The others leave the queue."""
+    if any(job.expires for job in jobs):
+        jobs = _discard_expired(db, jobs, now)
+    if long := {job.id: job for job in jobs if not job.args}:
+        sql = "SELECT id, args FROM moul_job BY PRIMARY WHERE id IN ?"
+        for job_id, args in db.rows(sql, list(long)):
+            long[job_id].args = args
+    names = {job.worker for job in jobs}
+    limited = [name for name in names if (worker := workers[name]) and worker.limit]
+    if limited or names & paused or any(job.gate for job in jobs):
+        jobs = gates.admit(db, jobs, workers, paused)
+    return jobs
 
 
 def _cut(jobs: list[Claim], free: int, needs_slot: Sequence[object]) -> bool:
@@ -81,5 +95,6 @@ def _discard_expired(db: Database, jobs: list[Claim], now: datetime) -> list[Cla
     late = {j.id for j in jobs if j.expires and j.attempt == 1 and j.expires <= now.timestamp()}
     if late:
         change = changes.discard(JobExpired("It had not started by its expiry time."), now)
+        change["unique_key"] = None
         changes.move(db, [(row, dict(change)) for row in changes.lock(db, late)])
     return [job for job in jobs if job.id not in late]

@@ -34,13 +34,16 @@ def outlook(db: Database) -> Outlook:
     return Outlook(min(scheduled, retryable), note, pauses.paused(db) if any_paused else {})
 
 
-def stage(db: Database) -> None:
-    """Make a batch of due jobs available."""
+def stage(db: Database) -> int:
+    """Make a batch of due jobs available, and count them. Locked ones have to wait."""
+    count = 0
     for state in _STATES:
         source = f"{_LATER.format(state)} AND scheduled_at <= ? ORDER BY scheduled_at LIMIT ?"
         rows = db.many_rows("id, queue", f"{source} SKIP LOCKED", changes.now(), BATCH)
         db.update([job_id for job_id, _ in rows], state="available")
         db.wake_all({queue for _, queue in rows})
+        count += len(rows)
+    return count
 
 
 def recheck(db: Database, workers: gates.Workers) -> None:

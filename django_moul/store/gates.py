@@ -3,20 +3,28 @@
 A job that meets a closed gate is parked as `waiting`, out of the way of other jobs. Whenever a job
 of that gate moves, or its rate allows, a node lets as many back as there is room for. Only the
 check at claim time is relied on to keep a limit, and nodes make it in turn.
+
+No job is stranded, because a gate with parked jobs always has a job that is running, a job that is
+available in the same queue, or a note to look at it again.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 from django_moul import conf
 from django_moul.store import changes, limits, pauses
 from django_moul.store.claims import Claim
-from django_moul.store.databases import BATCH, Database
+from django_moul.store.databases import Database
 from django_moul.store.limits import Limit
 
 MARGIN = 0.005  # From a slot taking a job to its handler's first line.
+STEP = 200  # The most jobs let back at once. Claiming them brings the next.
+LONGEST_NAP = 60  # A deploy may have raised a rate.
+
+_ORDER = "priority, scheduled_at, sequence"
+_GATED = "moul_job BY moul_gated WHERE gate = ? AND state = '{}'"
 
 
 class Declared(Protocol):
@@ -32,8 +40,37 @@ Workers = Mapping[str, Declared | None]
 def admit(db: Database, jobs: list[Claim], workers: Workers, paused: set[str]) -> list[Claim]:
     """Park the jobs that may not start, and return the others. `paused` is a hint, by worker."""
     db.take_turn()
-    paused = paused and pauses.paused(db).get(jobs[0].queue, set()) & paused
-    changed, by_gate = {}, {}
+    queue = jobs[0].queue
+    paused = paused and pauses.paused(db).get(queue, set()) & paused
+    by_gate, notes = _assign_gates(db, jobs, workers, paused)
+    left = {gate: room.jobs for gate, room in limits.room(db, by_gate).items()}
+    firsts = {gate: line[0] for gate in left if (line := _line(db, gate, "waiting", queue, 1))}
+    sql = f"SELECT {_ORDER}, id FROM moul_job BY PRIMARY WHERE id IN ?"
+    places = {row[-1]: row for row in db.rows(sql, [job.id for job in jobs])} if firsts else {}
+    admitted, parked, lines = [], [], set(firsts)
+    for job in jobs:
+        if not job.gate:
+            admitted.append(job)
+        elif left.get(job.gate, 0) > 0 and not (
+            job.gate in firsts and firsts[job.gate] < places[job.id]
+        ):
+            left[job.gate] -= 1
+            admitted.append(job)
+        else:
+            parked.append(job.id)
+            lines.add(job.gate)
+    db.update(parked, state="waiting")
+    # A running limit that is full needs no note: the jobs that fill it will each leave one.
+    notes |= {gate for gate in lines & left.keys() if left[gate] > 0 or by_gate[gate].rate}
+    changes.recheck(db, "gate", notes)
+    return admitted
+
+
+def _assign_gates(
+    db: Database, jobs: list[Claim], workers: Workers, paused: set[str]
+) -> tuple[dict[str, Limit], set[str]]:
+    """Today's code decides a job's gate. Returns the limits by gate, and the gates left behind."""
+    by_gate, changed, former = {}, {}, set()
     for job in jobs:
         worker, gate = workers[job.worker], None
         if job.worker in paused:
@@ -41,20 +78,11 @@ def admit(db: Database, jobs: list[Claim], workers: Workers, paused: set[str]) -
         elif worker and worker.limit and (gate := worker.gate(job.args)):
             by_gate[gate] = job.limit = worker.limit
         if gate != job.gate:
-            changed[job.id] = job.gate
-        job.gate = gate
-    left = {gate: room.jobs for gate, room in limits.room(db, by_gate).items()}
-    admitted, parked = list[Claim](), list[Claim]()
-    for job in jobs:
-        if job.gate in left:
-            left[job.gate] -= 1
-        (admitted if not job.gate or left.get(job.gate, -1) >= 0 else parked).append(job)
-    db.update(changed, gate={job.id: job.gate for job in jobs})
-    db.update([job.id for job in parked], state="waiting")
-    # A running limit needs no note: the jobs that fill it will each leave one.
-    timed = {gate for gate, limit in by_gate.items() if limit.rate}
-    changes.recheck(db, "gate", timed | {gate for gate in changed.values() if gate})
-    return admitted
+            former.add(job.gate)
+            changed[job.id] = job.gate = gate
+    new = set(changed.values())
+    db.update(changed, gate=new.pop() if len(new) == 1 else changed)
+    return by_gate, set(filter(None, former))
 
 
 def spend(db: Database, jobs: list[Claim]) -> None:
@@ -79,34 +107,38 @@ def note_started(db: Database, jobs: list[Claim], margin: float = MARGIN) -> Non
 
 def release(db: Database, gates: set[str], workers: Workers) -> None:
     """Let parked jobs back: in each queue, as another may be paused or have no node."""
-    source = "moul_job BY moul_gated WHERE gate = ? AND state = 'waiting'"
-    lines = {gate: queues for gate in gates if (queues := db.distinct("queue", source, gate))}
-    for gate in pauses.closed(db, list(lines)):
-        del lines[gate]
-    source += " AND queue = ? ORDER BY priority, scheduled_at, sequence LIMIT ?"
+    parked = _GATED.format("waiting")
+    opened = gates.difference(pauses.closed(db, list(gates)))
+    lines = {gate: queues for gate in opened if (queues := db.distinct("queue", parked, gate))}
     by_gate = {}
     for gate, queues in lines.items():
-        for name in db.column(f"SELECT worker FROM {source}", gate, queues[0], 1):
+        sql = f"SELECT worker FROM {parked} AND queue = ? ORDER BY {_ORDER} LIMIT 1"
+        for name in db.column(sql, gate, queues[0]):
             if not pauses.is_pause(gate) and (worker := workers[name]) and worker.limit:
                 by_gate[gate] = worker.limit
     rooms, now = limits.room(db, by_gate), changes.now()
     for gate, queues in lines.items():
-        room = rooms.get(gate, limits.Room(BATCH, 0))
-        again_in = room.grows_in if room.jobs <= 0 or gate not in rooms else None
-        for queue in queues:
-            wanted = room.jobs - (_let_back_already(db, gate, queue) if gate in rooms else 0)
-            if wanted > 0:
-                ids = db.column(f"SELECT id FROM {source}", gate, queue, min(wanted, BATCH))
-                rows = changes.lock(db, ids, "SKIP LOCKED")
-                db.update([row.id for row in rows if row.state == "waiting"], state="available")
-                db.wake(queue)
-                if len(rows) < len(ids) or wanted > len(ids) == BATCH:
-                    again_in = 0.05
+        room, again_in = rooms.get(gate, (STEP, None))
+        if room > 0:
+            is_done = [_let_back(db, gate, queue, min(room, STEP)) for queue in queues]
+            again_in = None if all(is_done) else changes.SOON
         if again_in is not None:
-            changes.recheck(db, "gate", [gate], now + timedelta(seconds=again_in))
+            changes.recheck(db, "gate", [gate], now + timedelta(seconds=min(again_in, LONGEST_NAP)))
 
 
-def _let_back_already(db: Database, gate: str, queue: str) -> int:
-    sql = """SELECT COUNT(*) FROM moul_job BY moul_gated
-        WHERE gate = ? AND state = 'available' AND queue = ?"""
-    return int(db.column(sql, gate, queue)[0])
+def _let_back(db: Database, gate: str, queue: str, room: int) -> bool:
+    """Make the first jobs of a line available. False if one was locked."""
+    waiting = _line(db, gate, "waiting", queue, room)
+    front = sorted([*waiting, *_line(db, gate, "available", queue, room)])[:room]
+    if not (ids := [row[-1] for row in set(front).intersection(waiting)]):
+        return True
+    rows = changes.lock(db, ids, "SKIP LOCKED")
+    db.update([row.id for row in rows if row.state == "waiting"], state="available")
+    db.wake(queue)
+    return len(rows) == len(ids)
+
+
+def _line(db: Database, gate: str, state: str, queue: str, most: int) -> Sequence[Any]:
+    """The first jobs at a gate, as rows that sort in claim order and end in the id."""
+    source = f"{_GATED.format(state)} AND queue = ? ORDER BY {_ORDER} LIMIT ?"
+    return db.rows(f"SELECT {_ORDER}, id FROM {source}", gate, queue, most)

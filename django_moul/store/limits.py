@@ -2,7 +2,9 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
+from string import Formatter
 from typing import NamedTuple
 
 from django_moul import checking
@@ -15,13 +17,22 @@ _UNITS = {
     for names, seconds in {
         "s sec secs second seconds": 1,
         "m min mins minute minutes": 60,
-        "h hr hour hours": 3600,
+        "h hr hrs hour hours": 3600,
         "d day days": 86400,
     }.items()
     for spelling in names.split()
 }
 _TEXT = checking.satisfying(lambda value: isinstance(value, str) and value, "text")
-_CHECKS = {"running": checking.integer(1, 10**6), "rate": _TEXT, "key": _TEXT, "group": _TEXT}
+
+
+def _key(given: object) -> object:
+    with suppress(ValueError):
+        if any(name for _, name, _, _ in list(Formatter().parse(_TEXT(given)))):
+            return given
+    raise ValueError("must name an argument in braces, like '{account}'")
+
+
+_CHECKS = {"running": checking.integer(1, 10**6), "rate": _TEXT, "key": _key, "group": _TEXT}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -79,7 +90,8 @@ def room(db: Database, limits: dict[str, Limit]) -> dict[str, Room]:
         sql = """SELECT gate, COUNT(*), MIN(ends) FROM moul_rate_use BY moul_rate_window
             WHERE gate IN ? AND ends > ? GROUP BY gate"""
         clock = db.clock()
-        used = {gate: (count, ends) for gate, count, ends in db.rows(sql, gates, clock)}
+        # A note cannot be due in less than a microsecond, and a frozen clock never gets there.
+        used = {gate: (count, ends) for gate, count, ends in db.rows(sql, gates, clock + 1e-6)}
     rooms = {}
     for gate, limit in limits.items():
         jobs = limit.running - running.get(gate, 0) if limit.running else limit.starts

@@ -13,7 +13,6 @@ from django_moul.store import changes
 from django_moul.store.databases import BATCH, Database, batches
 
 TWIN = "twin"  # A unique job that takes the result of another, or runs if that one fails.
-SOON = timedelta(milliseconds=50)
 
 Dependencies = Sequence[tuple[str, tuple[str, ...] | None]]
 
@@ -117,5 +116,5 @@ def _lock(db: Database, kind: changes.Kind, ids: set[str]) -> tuple[list[changes
     rows = changes.lock(db, ids, "SKIP LOCKED")
     if busy := ids - {row.id for row in rows}:
         busy = set(db.column("SELECT id FROM moul_job BY PRIMARY WHERE id IN ?", list(busy)))
-        changes.recheck(db, kind, busy, changes.now() + SOON)
+        changes.recheck(db, kind, busy, changes.now() + timedelta(seconds=changes.SOON))
     return rows, busy

@@ -1,0 +1,164 @@
+"""Limits and workflows at size, on real workers.
+
+Run `python -m benchmarks.flow [--scale 0.1] [MEASURE ...]`. Each trial has a database of its own,
+on the server that DATABASE_URL names or else in a SQLite file.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import dj_database_url
+import django
+from django.conf import settings
+from django.core.management import call_command
+from django.db import connection, transaction
+
+from tests.servers import fresh_database
+
+RATE = 100
+PATIENCE = 900
+
+settings.configure(
+    SECRET_KEY="benchmark",
+    INSTALLED_APPS=["django.contrib.contenttypes", "django.contrib.auth", "django_moul"],
+    DATABASES={"default": dj_database_url.parse(os.environ.get("DATABASE_URL", "sqlite://"))},
+)
+django.setup()
+
+from django_moul import Limit, current_job, enqueue_many, worker  # noqa: E402
+from django_moul.models import Job, Node  # noqa: E402
+
+# Each job's result is the time at which it started.
+
+
+@worker(name="plain")
+def plain() -> float:
+    return time.time()
+
+
+@worker(name="keyed", limit=Limit(running=1, key="{key}"))
+def keyed(key: int, blocks: bool = False) -> float:
+    while blocks and not current_job().cancelled:
+        time.sleep(0.05)
+    return time.time()
+
+
+@worker(name="rated", limit=Limit(rate=f"{RATE}/s"))
+def rated() -> float:
+    return time.time()
+
+
+@contextmanager
+def site(nodes: int = 1) -> Iterator[None]:
+    """An empty database with idle nodes."""
+    server = os.environ.get("DATABASE_URL", "")
+    with tempfile.TemporaryDirectory() as folder:
+        is_server = server and not server.startswith("sqlite")
+        with fresh_database(server) if is_server else nullcontext(f"sqlite:///{folder}/db") as url:
+            connection.settings_dict["NAME"] = dj_database_url.parse(url)["NAME"]
+            call_command("migrate", verbosity=0)
+            command = [sys.executable, "-m", "benchmarks.flow", f"--serve={nodes}"]
+            with subprocess.Popen(command, env=os.environ | {"DATABASE_URL": url}) as process:
+                try:
+                    while Node.objects.count() < nodes and process.poll() is None:
+                        time.sleep(0.05)
+                    plain.enqueue().get_result(30)
+                    yield
+                finally:
+                    Job.objects.filter(state="executing").cancel()
+                    connection.close()
+                    process.terminate()
+
+
+def starts(ids: list[str], name: str) -> list[float]:
+    Job.objects.get(pk=ids[-1]).get_result(PATIENCE)
+    while Job.objects.filter(state__in=["available", "waiting", "executing"]).exists():
+        time.sleep(0.1)
+    return sorted(Job.objects.filter(worker=name).values_list("result", flat=True))[-len(ids) :]
+
+
+def held(scale: float) -> None:
+    for count in (0, round(100_000 * scale)):
+        with site():
+            enqueue_many(keyed.prepare(-1, blocks=True) for _ in range(count))
+            waits = []
+            for key in range(200):
+                time.sleep(0.01)
+                asked = time.time()
+                waits.append(keyed.enqueue(key).get_result(PATIENCE) - asked)
+        median, p99 = statistics.median(waits), statistics.quantiles(waits, n=100)[-1]
+        print(
+            f"{count:,} held behind one key: other keys start in {median * 1e3:.1f} ms, "
+            f"p99 {p99 * 1e3:.1f} ms"
+        )
+
+
+def keys(scale: float) -> None:
+    for count in (round(1_000 * scale), round(10_000 * scale)):
+        with site():
+            ids = enqueue_many(keyed.prepare(key) for key in range(count) for _ in range(2))
+            times = starts(ids, "keyed")
+        report(f"{count:,} keys, two jobs each", times[-1] - times[0], len(ids))
+
+
+def rate(scale: float) -> None:
+    seconds = max(3, round(20 * scale))
+    with site(nodes=3):
+        times = starts(enqueue_many(rated.prepare() for _ in range(RATE * seconds + 1)), "rated")
+    most = max(bisect_left(times, start + 1) - place for place, start in enumerate(times))
+    used = seconds / (times[-1] - times[0])
+    print(f"{RATE}/s on three nodes: at most {most} starts in any second, {used:.1%} of it used")
+
+
+def fan_in(scale: float) -> None:
+    for count in (round(10_000 * scale), round(100_000 * scale)):
+        with site():
+            began = time.time()
+            with transaction.atomic():
+                ids = enqueue_many(plain.prepare() for _ in range(count))
+                last = plain.using(after=ids).enqueue()
+            seconds = last.get_result(PATIENCE) - began
+        report(f"fan-in of {count:,}, enqueueing included", seconds, count)
+
+
+def chain(scale: float) -> None:
+    count = max(2, round(1_000 * scale))
+    with site():
+        links = (plain.using(id=f"{n}", after=[f"{n - 1}"] * bool(n)) for n in range(count))
+        times = starts(enqueue_many(link.prepare() for link in links), "plain")
+    print(f"chain of {count:,}: {(times[-1] - times[0]) / (count - 1) * 1e3:.2f} ms a link")
+
+
+def report(what: str, seconds: float, jobs: int) -> None:
+    print(f"{what}: {seconds:.2f} s, {seconds / jobs * 1e6:.0f} µs a job")
+
+
+def main() -> None:
+    measures = {measure.__name__: measure for measure in (held, keys, rate, fan_in, chain)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(measures))
+    parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
+    parser.add_argument("--serve", type=int, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.measures) - set(measures):
+        parser.error(f"unknown measure {min(unknown)!r}")
+    if options.scale < 0.001:
+        parser.error("--scale must be at least 0.001")
+    if options.serve:
+        call_command("moul_worker", f"--processes={options.serve}", verbosity=0)
+        return
+    print(connection.display_name)
+    for name in options.measures or measures:
+        measures[name](options.scale)
+
+
+if __name__ == "__main__":
+    main()

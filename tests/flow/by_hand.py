@@ -1,0 +1,38 @@
+"""A node's moves, made one at a time, for tests that choose how they interleave."""
+
+from django_moul.jobs import registry
+from django_moul.models import Job
+from django_moul.store import claim as claiming
+from django_moul.store import due, pauses
+from django_moul.store.claims import Ending, Outcome
+from django_moul.store.databases import database
+from django_moul.store.failures import Failure
+from django_moul.store.prune import prune
+from django_moul.store.settle import settle
+
+
+def claim(count=1, queue="default", node="node"):
+    with (db := database()).transaction():
+        paused = pauses.paused(db).get(queue, set())
+        return claiming.claim(db, node, queue, count, 0, registry.workers, paused).jobs
+
+
+def end(job, ending=Ending.COMPLETED, delay=0):
+    failure = Failure.of(ValueError()) if ending in (Ending.FAILED, Ending.DISCARDED) else None
+    with (db := database()).transaction():
+        settle(db, [Outcome(job, ending, failure=failure, delay=delay)])
+
+
+def catch_up(workers=registry.workers):
+    with (db := database()).transaction():
+        due.stage(db)
+        due.recheck(db, workers)
+
+
+def prune_all():
+    return sum(prune(lambda worker: 0))
+
+
+def states(*jobs):
+    found = dict(Job.objects.values_list("id", "state"))
+    return [found.get(getattr(job, "id", job)) for job in jobs]
