@@ -4,12 +4,14 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 import psutil
 
 from tests.chaos.load import LEASE
+
+KEEP_OPEN = {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}
 
 
 class Host:
@@ -27,7 +29,7 @@ class Host:
             "--skip-checks",
             env={"CHAOS_HOST": self.name},
             DEBUG=False,
-            DATABASES={"default": self.site.database | port},
+            DATABASES={"default": self.site.database | KEEP_OPEN | port},
             MOUL={"LEASE": LEASE, "IMPORTS": ["tests.chaos.load"]},
         )
 
@@ -135,7 +137,7 @@ class Fault:
     host: str
     pid: int
     began: float
-    executing: set[tuple[str, str]]  # Jobs and their nodes, read just after `began`.
+    executing: set[tuple[str, str]] = field(repr=False)  # Jobs and nodes, just after `began`.
     ended: float = float("inf")
 
     def reaches(self, scope, run):

@@ -45,6 +45,8 @@ def run(jobs, seed, server, folder):
             if (host := hosts[number % len(hosts)]) in healing:
                 healing.pop(host).result()
             node = host.node()
+            # Or the faults would all be over while most of the jobs were still to run.
+            _await_at_most(ROUND // 2, Job.objects.filter(state="available"))
             added = _enqueue(len(range(number, jobs, rounds)), random.random())
             graph |= added
             _await_work(host, folder / "events", random.uniform(0, 0.1))
@@ -55,7 +57,7 @@ def run(jobs, seed, server, folder):
                 connection.close()
         for healed in healing.values():
             healed.result()
-        _await_last_job()
+        _await_at_most(0, Job.objects.exclude(state__in=["completed", "discarded"]))
     return Audit(graph, faults, folder / "events", time.monotonic() - began)
 
 
@@ -87,10 +89,9 @@ def _heal(fault, injection):
     fault.ended = time.monotonic()
 
 
-def _await_last_job():
-    unfinished = Job.objects.exclude(state__in=["completed", "discarded"])
+def _await_at_most(most, jobs):
     fewest, since = float("inf"), time.monotonic()
-    while (count := unfinished.count()) and time.monotonic() < since + PATIENCE:
+    while (count := jobs.count()) > most and time.monotonic() < since + PATIENCE:
         if count < fewest:
             fewest, since = count, time.monotonic()
         time.sleep(0.25)
