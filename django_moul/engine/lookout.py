@@ -44,9 +44,10 @@ class Lookout:
 
     def look(self, db: Database) -> None:
         self.look_at = time.monotonic() + db.poll_interval
-        self.outlook = due.outlook(db)
+        with db.reading():
+            self.outlook, queues = due.outlook(db), due.queues(db)
         self.ready = {queue: None for queue in self.ready if not self.outlook.is_paused(queue)}
-        self._add(due.queues(db))
+        self._add(queues)
 
     def _add(self, queues: Collection[str]) -> None:
         for queue in queues:

@@ -1,7 +1,8 @@
 """Deleting what has been kept long enough."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from django_moul.models import RateUse, Total
 from django_moul.store import changes, manage
@@ -17,14 +18,12 @@ def prune(keep: Callable[[str], float]) -> Iterator[int]:
     db, now = database(), changes.now()
     RateUse.objects.filter(ends__lt=db.clock()).delete()
     Total.objects.filter(minute__range=(1, (now - KEEP_TOTALS).timestamp() // 60)).delete()
-    for worker in db.distinct("worker", _COMPLETED):
+    with db.reading():
+        workers = db.distinct("worker", _COMPLETED)
+    for worker in workers:
         since, until = datetime.fromtimestamp(0, UTC), now - timedelta(seconds=keep(worker))
         skipped = 0  # Jobs that completed just at `since` and have to stay.
-        while rows := db.rows(
-            f"""SELECT id, completed_at FROM {_COMPLETED} AND worker = ?
-            AND completed_at BETWEEN ? AND ? ORDER BY completed_at LIMIT ? OFFSET ?""",
-            *(worker, since, until, BATCH, skipped),
-        ):
+        while rows := _oldest(db, worker, since, until, skipped):
             deleted = _delete_unneeded(db, [job_id for job_id, _ in rows])
             last = rows[-1][1]
             skipped = skipped if db.moment(last) == since else 0
@@ -32,6 +31,17 @@ def prune(keep: Callable[[str], float]) -> Iterator[int]:
             since = db.moment(last)
             yield len(deleted)
             db = database()  # The connection may have been replaced in the meantime.
+
+
+def _oldest(
+    db: Database, worker: str, since: datetime, until: datetime, skipped: int
+) -> Sequence[Any]:
+    with db.reading():
+        return db.rows(
+            f"""SELECT id, completed_at FROM {_COMPLETED} AND worker = ?
+            AND completed_at BETWEEN ? AND ? ORDER BY completed_at LIMIT ? OFFSET ?""",
+            *(worker, since, until, BATCH, skipped),
+        )
 
 
 def _delete_unneeded(db: Database, ids: list[str]) -> set[str]:

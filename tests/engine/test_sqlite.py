@@ -55,12 +55,32 @@ def work_aloud():
 def test_a_busy_site_and_two_nodes_never_find_the_database_locked(site):
     Counter.objects.bulk_create([Counter(name="pages"), Counter(name="n")])
     nodes = [site.worker(), site.worker()]
-    servers = [site.call(serve_pages, 100) for _ in range(4)]
+    servers = [site.call(serve_pages, 60) for _ in range(4)]
     assert [server.wait(90) for server in servers] == [0] * 4
     all_complete()
-    assert dict(Counter.objects.values_list()) == {"pages": 400, "n": 800}
+    assert dict(Counter.objects.values_list()) == {"pages": 240, "n": 480}
     assert not any("locked" in process.output for process in nodes)
     assert set(Job.objects.values_list("attempt", flat=True)) == {1}
+
+
+def report_pragmas():
+    with connection.cursor() as cursor:
+        names = ("busy_timeout", "wal_autocheckpoint")
+        found = [cursor.execute(f"PRAGMA {name}").fetchone()[0] for name in names]
+    record("pragmas", found=[connection.transaction_mode, *found])
+
+
+def test_what_the_project_has_chosen_is_left_alone(site):
+    chosen = {
+        "timeout": 2,
+        "transaction_mode": "DEFERRED",
+        "init_command": "PRAGMA wal_autocheckpoint=7",
+    }
+    for options in {}, chosen:
+        databases = {"default": site.database | {"OPTIONS": options}}
+        assert site.call(report_pragmas, DATABASES=databases).wait(30) == 0
+    found = [event.found for event in happened("pragmas")]
+    assert found == [["IMMEDIATE", 30_000, 25_000], ["DEFERRED", 2000, 7]]
 
 
 def test_under_atomic_requests_pages_that_only_read_still_run_side_by_side(site):

@@ -26,6 +26,7 @@ barriers = {"sync": threading.Barrier(8), "async": threading.Barrier(8)}
 remains = weakref.WeakSet()
 LOG_EVERYTHING = {
     "version": 1,
+    "disable_existing_loggers": False,
     "handlers": {"console": {"class": "logging.StreamHandler"}},
     "root": {"handlers": ["console"]},
 }

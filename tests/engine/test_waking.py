@@ -33,7 +33,8 @@ def hears_of_everything():
         committed = echo.using(queue="new").enqueue()
     reaches(committed, "completed", 10)
     reaches(echo.using(delay=0.2).enqueue(), "completed", 10)
-    enqueue_many(echo.using(queue=f"{'q' * 90}{n}").prepare() for n in range(1000))
+    # More names than the 8,000 bytes of one notification.
+    enqueue_many(echo.using(queue=f"{'q' * 90}{n}").prepare() for n in range(100))
     all_complete()
     held = ahold.enqueue()
     until(lambda: happened("holding"))

@@ -11,7 +11,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import UTC, datetime
 from functools import cache, lru_cache, partial
 from itertools import islice
@@ -75,10 +75,11 @@ class Database:
 
     def distinct(self, column: str, source: str, *params: Any) -> list[Any]:
         """The values of an index's next column, at one step each however many rows share them."""
+        least = f"ORDER BY {column} LIMIT 1"  # With MIN, a planner may read them all.
         return self.column(
             f"""WITH RECURSIVE found(name) AS (
-                SELECT MIN({column}) FROM {source} UNION ALL
-                SELECT (SELECT MIN({column}) FROM {source} AND {column} > name)
+                SELECT (SELECT {column} FROM {source} {least}) UNION ALL
+                SELECT (SELECT {column} FROM {source} AND {column} > name {least})
                 FROM found WHERE name IS NOT NULL
             ) SELECT name FROM found WHERE name IS NOT NULL""",
             *params,
@@ -169,6 +170,10 @@ class Database:
             self._afterwards = None
         for callback in callbacks:
             callback()
+
+    def reading(self) -> AbstractContextManager[None]:
+        """A block whose reads keep to index order, however stale the planner's statistics."""
+        return nullcontext()
 
     def afterwards(self, callback: Callable[[], object]) -> None:
         """Call this when the current `transaction` block has ended well."""

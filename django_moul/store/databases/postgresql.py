@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from itertools import count
 from typing import Any
@@ -65,6 +65,9 @@ class PostgreSQL(Database):
                     b"SET LOCAL idle_in_transaction_session_timeout = %d"
                     % (lock_patience(), conf.settings().lease * 1000)
                 )
+
+    def reading(self) -> AbstractContextManager[None]:
+        return self.transaction()
 
     def take_turn(self) -> None:
         self.execute(f"SELECT pg_advisory_xact_lock({TURN})")

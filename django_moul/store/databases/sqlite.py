@@ -69,6 +69,9 @@ class SQLite(Database):
         # Deferred transactions that read and then write fail at once beside a busy node.
         if not connection.transaction_mode and not connection.settings_dict["ATOMIC_REQUESTS"]:
             connection.transaction_mode = "IMMEDIATE"
+        # Waiters poll for the lock, so among many an unlucky one outlasts the usual five seconds.
+        if "timeout" not in connection.settings_dict["OPTIONS"] and not _chose(connection, "busy_"):
+            connection.connection.execute("PRAGMA busy_timeout=30000")
         if not _chose(connection, "wal_autocheckpoint"):
             connection.connection.execute(f"PRAGMA wal_autocheckpoint={BACKSTOP_PAGES}")
         if not _chose(connection, "journal_size_limit"):
@@ -80,6 +83,7 @@ class SQLite(Database):
         super().dedicate()
         options = self.connection.settings_dict["OPTIONS"]
         options["transaction_mode"] = "IMMEDIATE"
+        options["timeout"] = 10  # We try again anyway, and a stop has to wait for this.
         if not _chose(self.connection, "journal_mode") or _chose(self.connection, "wal"):
             # In WAL mode a power cut can then undo a claim or an outcome, which repeats a job.
             options["init_command"] = f"{options.get('init_command', '')};PRAGMA synchronous=NORMAL"
