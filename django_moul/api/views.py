@@ -49,8 +49,7 @@ class JobViewSet(ViewSet):
         if not isinstance(prepared, list):
             return Response(writing.job(submit.one(prepared)), 201)
         ids = submit.enqueue_many(prepared)
-        rows = Job.objects.filter(pk__in=ids).values(*writing.FIELDS)
-        found = {row["id"]: writing.row(row) for row in rows}
+        found = writing.jobs(ids)
         # A job that is not kept may have run and been pruned already.
         return Response([found.get(job_id, {"id": job_id}) for job_id in ids], 201)
 
@@ -62,8 +61,11 @@ class JobViewSet(ViewSet):
         page, size = given.get("page", 1), min(given.get("perPage", PER_PAGE), MAX_PER_PAGE)
         total = jobs.count()
         jobs = _older(jobs, given["after"]) if "after" in given else jobs
-        rows = jobs.order_by("-sequence", "-id").values(*writing.FIELDS)
-        items = [writing.row(row) for row in rows[(page - 1) * size : page * size]]
+        # Ids first, so that the database neither sorts nor skips the long columns.
+        newest = jobs.order_by("-sequence", "-id").values_list("id", flat=True)
+        ids = [*newest[(page - 1) * size : page * size]]
+        found = writing.jobs(ids)
+        items = [found[job_id] for job_id in ids if job_id in found]
         totals = {"totalItems": total, "totalPages": ceil(total / size)}
         return Response({"page": page, "perPage": size, **totals, "items": items})
 

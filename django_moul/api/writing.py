@@ -24,10 +24,14 @@ FIELDS = (
 
 
 def job(instance: Job) -> dict[str, Any]:
-    return row({name: getattr(instance, name) for name in FIELDS})
+    return _in_utc({name: getattr(instance, name) for name in FIELDS})
 
 
-def row(fields: dict[str, Any]) -> dict[str, Any]:
+def jobs(ids: list[str]) -> dict[str, dict[str, Any]]:
+    return {row["id"]: _in_utc(row) for row in Job.objects.filter(pk__in=ids).values(*FIELDS)}
+
+
+def _in_utc(fields: dict[str, Any]) -> dict[str, Any]:
     """Without USE_TZ, Django's times are local and say nothing of their offset."""
     return fields | {name: fields[name].astimezone(UTC) for name in TIMES if fields[name]}
 
