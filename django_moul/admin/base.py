@@ -14,7 +14,10 @@ from django.urls import URLPattern, path
 
 from django_moul.models import Job, alias
 
-ModelAdmin = admin.ModelAdmin[Job] if TYPE_CHECKING else admin.ModelAdmin
+if TYPE_CHECKING:
+    ModelAdmin = admin.ModelAdmin[Job]
+else:
+    ModelAdmin = admin.ModelAdmin
 
 
 class ReadOnlyAdmin(ModelAdmin):
@@ -69,7 +72,7 @@ class ReadOnlyAdmin(ModelAdmin):
     ) -> HttpResponse:
         """Log an action, then tell the user and the log whether it changed anything, and what."""
         entry = LogEntry.objects.create(  # First, as a long action may outlive its request.
-            user_id=request.user.pk,
+            user_id=request.user.pk,  # type: ignore[misc]  # The admin lets in no anonymous user.
             content_type=get_content_type_for_model(self.model),
             object_id=job_id,
             object_repr=subject[:200],

@@ -63,9 +63,5 @@ def relative(moment: datetime) -> SafeString:
     return format_html('<time title="{}">{}</time>', exact(moment), text)
 
 
-def badge(state: str) -> SafeString:
-    return format_html('<span class="moul-badge moul-{0}">{0}</span>', state)
-
-
 def describe(filters: dict[str, str]) -> str:
     return ", ".join(f"{name} {value}" for name, value in filters.items())

@@ -7,12 +7,13 @@ from typing import Any
 from django.contrib import admin
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.models import CHANGE, DELETION
-from django.contrib.admin.utils import unquote
+from django.contrib.admin.utils import quote, unquote
 from django.core.exceptions import BadRequest
 from django.db.models import QuerySet
 from django.forms import BooleanField
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, reverse
+from django.utils.html import format_html
 
 from django_moul.admin import actions, detail, display, listing
 from django_moul.admin.actions import Report
@@ -21,7 +22,8 @@ from django_moul.models import Job
 
 
 class JobAdmin(ReadOnlyAdmin):
-    list_display = ("id", "state_badge", "worker", "queue", "attempts", "enqueued", "error")
+    list_display = ("summary", "state_badge", "queue", "enqueued")
+    list_display_links = None
     list_filter = listing.FILTERS
     list_per_page = 50
     sortable_by = ()
@@ -57,12 +59,24 @@ class JobAdmin(ReadOnlyAdmin):
         ids += [f"job_{word.upper().removeprefix('JOB_')}" for word in ids]
         return queryset.filter(pk__in=ids), False
 
+    @admin.display(description="job")
+    def summary(self, job: Job) -> str:
+        return format_html(
+            '<a href="{}/change/">{} <span class="moul-cause quiet">{}</span></a>'
+            '<div class="moul-cause">{}</div>',
+            f"./{quote(job.id)}",
+            job.worker,
+            job.id,
+            job.error or "",
+        )
+
     @admin.display(description="state")
     def state_badge(self, job: Job) -> str:
-        return display.badge(job.state)
-
-    def attempts(self, job: Job) -> str:
-        return f"{job.attempt} of {job.max_attempts}"
+        return format_html(
+            '<span class="moul-badge moul-{0}">{0}</span><div class="quiet">{1}</div>',
+            job.state,
+            f"attempt {job.attempt} of {job.max_attempts}" if job.attempt else "",
+        )
 
     def enqueued(self, job: Job) -> str:
         return display.relative(job.inserted_at)

@@ -8,6 +8,8 @@ from django.contrib.admin.views.main import ChangeList
 from django.core.paginator import Paginator
 from django.db.models import QuerySet
 from django.http import HttpRequest
+from django.utils.html import escape
+from django.utils.safestring import mark_safe
 
 from django_moul.jobs import registry
 from django_moul.models import Job, State, Total
@@ -30,7 +32,8 @@ class ColumnFilter(admin.SimpleListFilter):
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         given = request.GET.getlist(self.title)[-1:]
-        return [(value, value) for value in dict.fromkeys([*self.suggestions(), *given])]
+        values = dict.fromkeys([*self.suggestions(), *given])
+        return [(value, mark_safe(escape(value).replace(".", ".<wbr>"))) for value in values]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Job]) -> QuerySet[Job]:
         return queryset if self.value() is None else queryset.filter(**{self.title: self.value()})
@@ -91,5 +94,5 @@ class JobList(ChangeList):
         self.result_count = self.full_result_count = len(ids)
         self.page_num, self.multi_page = page.number, page.has_other_pages()
         self.show_all = self.can_show_all = self.show_full_result_count = False
-        self.show_admin_actions = True
+        self.show_admin_actions = bool(ids) or not self.is_all
         self.is_full = len(ids) == browse.MOST

@@ -53,12 +53,13 @@ def find(filters: Mapping[str, str]) -> Found:
                 more, is_all_of_state = _search(db, index, {**filters, "state": state})
                 found |= more
                 is_all &= is_all_of_state
-    ids = sorted(found, key=lambda job_id: (found[job_id], job_id), reverse=True)
+    rows = db.rows("SELECT sequence, id FROM moul_job BY PRIMARY WHERE id IN ?", list(found))
+    ids = [job_id for _, job_id in sorted(rows, reverse=True)]
     return Found(ids[:MOST], is_all and len(ids) <= MOST)
 
 
-def _search(db: Database, index: _Index, filters: Mapping[str, str]) -> tuple[dict[str, int], bool]:
-    """Matching jobs' sequence numbers by id, and whether the index holds no others."""
+def _search(db: Database, index: _Index, filters: Mapping[str, str]) -> tuple[set[str], bool]:
+    """Matching jobs' ids, and whether the index holds no others."""
     served = {name: filters[name] for name in index.serves if name in filters}
     others = {name: value for name, value in filters.items() if name not in served}
     # The state, one of our own words here, is spelt out so that a partial index applies.
@@ -66,15 +67,15 @@ def _search(db: Database, index: _Index, filters: Mapping[str, str]) -> tuple[di
     order = ", ".join(f"{name} DESC" for name in index.order.split(", ") if name not in served)
     source = f"moul_job BY {index.name} WHERE {state} {_equal(served)} ORDER BY {order}"
     reach = REACH if others else MOST + 1
-    found = db.rows(
-        f"""SELECT id, sequence FROM (
-            SELECT {", ".join(["id", "sequence", *others])} FROM {source} LIMIT {reach}
-        ) AS examined WHERE 1 = 1 {_equal(others)} ORDER BY sequence DESC LIMIT {MOST + 1}""",
-        *served.values(),
-        *others.values(),
-    )
+    # Of an index that serves every filter, only ids are read: MySQL then never leaves it.
+    sql = f"SELECT id FROM {source} LIMIT {reach}"
+    if others:
+        sql = f"""SELECT id FROM (
+            SELECT id, sequence, {", ".join(others)} FROM {source} LIMIT {reach}
+        ) AS examined WHERE 1 = 1 {_equal(others)} ORDER BY sequence DESC LIMIT {MOST + 1}"""
+    found = db.column(sql, *served.values(), *others.values())
     beyond = db.rows(f"SELECT 1 FROM {source} LIMIT 1 OFFSET {reach}", *served.values())
-    return dict(found), len(found) <= MOST and not beyond
+    return set(found), len(found) <= MOST and not beyond
 
 
 def _equal(columns: Mapping[str, str]) -> str:

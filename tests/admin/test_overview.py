@@ -39,8 +39,8 @@ def test_the_worst_worker_comes_first_with_its_causes_even_if_still_retrying(adm
     echo.enqueue().cancel()
     page = words(admin_client.get(OVERVIEW))
     failing = page[page.index("Failing") : page.index("Queues")]
-    causes = "ConnectionError: host … is down &times;&nbsp;2 ConnectionError: no route"
-    assert failing.index(f"{flaky.name} default {causes}") < failing.index(fail.name)
+    causes = "ConnectionError: host … is down &nbsp; &times;&nbsp;2 ConnectionError: no route"
+    assert failing.index(f"{flaky.name} in default {causes}") < failing.index(fail.name)
     assert echo.name not in failing
 
 
