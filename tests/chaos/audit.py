@@ -28,6 +28,8 @@ class Audit:
         self.repeats = [run for run in self.runs.values() if self.winners.get(run.job) is not run]
         for run in self.repeats:
             run.taken_by = next((f for f in faults if _takes(f, run)), None)
+            if run.kind == "atomic" and _succeeded(run):
+                run.error = _commit_error(run)
         checks = [
             self.lost,
             self.unrun,
@@ -155,6 +157,14 @@ def _succeeded(run):
     return run.ended < NEVER and not run.error
 
 
+def _commit_error(run):
+    """An atomic job commits after its handler returns, so only the job knows if that failed."""
+    for error in Job.objects.get(pk=run.job).errors:
+        if (error["attempt"], error["node"]) == (run.attempt, run.node):
+            return error["exception"].rpartition(".")[2]
+    return None
+
+
 def _takes(fault, run):
     """The job was this node's when the fault began, or became so while it lasted."""
     was_held = (run.job, run.node) in fault.executing
@@ -164,7 +174,8 @@ def _takes(fault, run):
 
 
 def _breaks(fault, run):
-    return fault.reaches(fault.kind.breaks, run) and _overlaps(fault, run)
+    was_held = (run.job, run.node) in fault.executing
+    return fault.reaches(fault.kind.breaks, run) and (was_held or _overlaps(fault, run))
 
 
 def _freezes(fault, run):
