@@ -5,6 +5,7 @@ A bell with no listener also proves that its node is dead, which a process id ca
 
 import errno
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,9 +57,24 @@ def dead_nodes(folder: str) -> list[str]:
     return dead
 
 
+def vouch(folder: str, node: str, until: float) -> None:
+    """Extend a node's lease in the eyes of this host, without the database."""
+    (note := Path(folder, f".{node}.lease")).open("a").close()
+    os.utime(note, (until, until))
+
+
+def vouched_for(folder: str, node: str) -> float:
+    """The seconds that are left of such a lease."""
+    try:
+        return os.stat(f"{folder}/.{node}.lease").st_mtime - time.time()
+    except OSError:
+        return 0
+
+
 def remove(folder: str, node: str) -> None:
-    with suppress(OSError):
-        os.unlink(f"{folder}/{node}")
+    for name in node, f".{node}.lease":
+        with suppress(OSError):
+            os.unlink(f"{folder}/{name}")
 
 
 def _open(folder: str, node: str) -> int:

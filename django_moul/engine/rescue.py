@@ -44,8 +44,9 @@ class Rescuer:
         for node, left in nodes.seconds_left(db).items():
             if node in ours:
                 continue
+            left = max(left, wake.vouched_for(db.folder, node))
             if (wait := max(left, self.trust_from - time.monotonic())) > 0:
-                waits.append(wait if left <= 0 else left)
+                waits.append(wait)
                 continue
             with db.transaction():
                 if not self._is_cut_off() and nodes.has_lapsed(db, node):

@@ -6,9 +6,10 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
-from django_moul import conf, runtime
+from django_moul import conf, runtime, wake
 from django_moul.engine.child import Child
 from django_moul.engine.line import Line
 from django_moul.engine.node import LAST_CALL, RETRY, STOP_SIGNALS
@@ -136,10 +137,12 @@ class Supervisor:
         """Kills a node that has not done for itself what its lease, or a stop, requires."""
         if not child.pid or child.has_exited():
             return True
-        now, vitals = time.monotonic(), child.vitals
+        now, until, vitals = time.monotonic(), time.time() + self.lease, child.vitals
         if self.has_one_writer and now < vitals.lease_ends:
-            # While the write lock keeps us from renewing, it keeps others from rescuing.
-            vitals.lease_ends = now + self.lease
+            # The write lock may keep us from renewing, but every rescuer is on this host.
+            with suppress(OSError):
+                wake.vouch(self.folder, child.name, until)
+                vitals.lease_ends = now + self.lease
         is_unleased = now > vitals.lease_ends - self.lease / 25 and not vitals.is_quiet
         child.was_stopped |= is_unleased or now > self.stop_by + 1.5 * LAST_CALL
         if child.was_stopped or now > vitals.pulse + SILENT_LEASES * self.lease:

@@ -176,3 +176,21 @@ def test_a_write_lock_held_for_longer_than_the_lease_costs_no_job(site):
     record("go")
     assert [reaches(job, "completed").attempt for job in jobs] == [1, 1]
     assert [process.nodes for process in processes] == nodes
+
+
+@pytest.mark.on("sqlite")
+def test_a_supervisor_that_freezes_while_kept_from_renewing_causes_no_overlap(site):
+    job = hold.enqueue()
+    frozen = site.worker(MOUL={"LEASE": 3})
+    until(lambda: happened("holding"))
+    site.ready_worker(MOUL={"LEASE": 12})
+    owner = Node.objects.filter(pk=reaches(job, "executing").attempted_by)
+    with write_lock():
+        lease_ends = owner.get().lease_ends
+        until(lambda: time.time() > lease_ends - 0.5)
+        frozen.send_signal(signal.SIGSTOP)
+        until(lambda: psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED)
+    (second,) = until(lambda: happened("holding")[1:])
+    (stopped,) = happened("released")
+    assert stopped.at < second.at
+    assert reaches(job, "executing").attempted_at.timestamp() > lease_ends + 1.5
