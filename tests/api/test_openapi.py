@@ -28,11 +28,16 @@ def test_the_server_keeps_to_its_description(live_server, tmp_path):
     description = yaml.safe_load(DESCRIPTION.read_text())
     description["components"]["parameters"]["queue"]["schema"]["enum"] = ["tasks_queue"]
     description["components"]["schemas"]["NewJob"]["properties"]["worker"]["enum"] = [echo.name]
+    job = {"name": "id", "in": "path", "required": True}
+    job["schema"] = {"enum": [dead("tasks_queue").id]}
+    for action in "retry", "cancel":
+        path = description["paths"][f"/{{queue}}/records/{{id}}/{action}"]
+        path["parameters"] = [path["parameters"][0], job]
     (tmp_path / "openapi.yaml").write_text(yaml.safe_dump(description))
-    dead("tasks_queue")
     command = [sys.executable, "-m", "schemathesis.cli", "run", "openapi.yaml"]
     command += ["--url", f"{live_server.url}/api/moul", "--header", f"X-Admin-Key: {KEY}"]
     command += ["--phases", "examples,fuzzing", "--max-examples", "10", "--seed", "1"]
     command += ["--exclude-checks", "positive_data_acceptance"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
+    assert "Tested: 8" in run.stdout
