@@ -24,7 +24,8 @@ STEP = 200  # The most jobs let back at once. Claiming them brings the next.
 LONGEST_NAP = 60  # A deploy may have raised a rate.
 
 _ORDER = "priority, scheduled_at, sequence"
-_GATED = "moul_job BY moul_gated WHERE gate = ? AND state = '{}'"
+# The subquery keeps PostgreSQL from that state's own index, where it would search for the gate.
+_GATED = "moul_job BY moul_gated WHERE gate = ? AND state = (SELECT '{}')"
 
 
 class Declared(Protocol):
@@ -116,26 +117,26 @@ def release(db: Database, gates: set[str], workers: Workers) -> None:
         for name in db.column(sql, gate, queues[0]):
             if not pauses.is_pause(gate) and (worker := workers[name]) and worker.limit:
                 by_gate[gate] = worker.limit
-    rooms, now = limits.room(db, by_gate), changes.now()
+    rooms, fronts, naps = limits.room(db, by_gate), {}, {}
     for gate, queues in lines.items():
-        room, again_in = rooms.get(gate, (STEP, None))
+        room, nap = rooms.get(gate, (STEP, None))
         if room > 0:
-            is_done = [_let_back(db, gate, queue, min(room, STEP)) for queue in queues]
-            again_in = None if all(is_done) else changes.SOON
-        if again_in is not None:
-            changes.recheck(db, "gate", [gate], now + timedelta(seconds=min(again_in, LONGEST_NAP)))
+            for queue in queues:
+                fronts |= dict.fromkeys(_parked_in_front(db, gate, queue, min(room, STEP)), gate)
+        elif nap is not None:
+            naps[gate] = min(nap, LONGEST_NAP)
+    rows = changes.lock(db, fronts, "SKIP LOCKED") if fronts else []
+    db.update([row.id for row in rows if row.state == "waiting"], state="available")
+    db.wake_all({row.queue for row in rows})
+    naps |= {fronts[locked]: changes.SOON for locked in fronts.keys() - {row.id for row in rows}}
+    for gate, nap in naps.items():
+        changes.recheck(db, "gate", [gate], changes.now() + timedelta(seconds=nap))
 
 
-def _let_back(db: Database, gate: str, queue: str, room: int) -> bool:
-    """Make the first jobs of a line available. False if one was locked."""
+def _parked_in_front(db: Database, gate: str, queue: str, room: int) -> list[str]:
     waiting = _line(db, gate, "waiting", queue, room)
     front = sorted([*waiting, *_line(db, gate, "available", queue, room)])[:room]
-    if not (ids := [row[-1] for row in set(front).intersection(waiting)]):
-        return True
-    rows = changes.lock(db, ids, "SKIP LOCKED")
-    db.update([row.id for row in rows if row.state == "waiting"], state="available")
-    db.wake(queue)
-    return len(rows) == len(ids)
+    return [row[-1] for row in set(front).intersection(waiting)]
 
 
 def _line(db: Database, gate: str, state: str, queue: str, most: int) -> Sequence[Any]:

@@ -21,8 +21,11 @@ def check_upstream(db: Database, jobs: Dependencies, known: Collection[str] = ()
     """Each upstream job must be stored or earlier in the list, which also rules out cycles."""
     known = set(known)
     for ids in batches({upstream for _, after in jobs for upstream in after or ()}):
-        db.rows("SELECT id FROM moul_job BY PRIMARY WHERE id IN ? AND KEEP", ids)
-        known.update(db.column("SELECT id FROM moul_job BY PRIMARY WHERE id IN ?", ids))
+        sql, kept = "SELECT id FROM moul_job BY PRIMARY WHERE id IN ?", ids
+        if db.connection.vendor == "mysql":  # Its weakest lock would keep a job from finishing.
+            kept = db.column(f"{sql} AND state = 'completed'", ids)
+        db.rows(f"{sql} AND KEEP", kept)
+        known.update(db.column(sql, ids))
     for job_id, after in jobs:
         for upstream in after or ():
             if upstream not in known:

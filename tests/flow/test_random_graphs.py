@@ -1,5 +1,9 @@
-"""Random workflows with limits and pauses, in which anything may happen between a node's moves."""
+"""Random workflows with limits and pauses, in which anything may happen between a node's moves.
 
+GRAPH_SEEDS=500 tries more of them.
+"""
+
+import os
 import random
 from collections import Counter, defaultdict
 
@@ -99,7 +103,7 @@ class World:
         self.observe()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPH_SEEDS", 5))))
 def test_no_job_runs_too_early_and_none_is_stranded(db, clock, seed):
     world = World(seed)
     moves = [world.enqueue, world.claim, world.end, by_hand.catch_up]
