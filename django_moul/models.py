@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from django.db import models, router
 from django.db.models import Q
-from django.db.models.functions import StrIndex
+from django.db.models.functions import Lower, StrIndex
 
 from django_moul import conf, values
 from django_moul.fields import AsWritten, JSONTextField, MomentField, NameField, PartialIndex
@@ -46,7 +46,9 @@ class JobQuerySet(models.QuerySet["Job"]):
         return self.alias(tag_place=place).filter(tag_place__gt=0)
 
     def failed_with(self, text: str) -> Self:
-        return self.filter(Q(error__icontains=text) | Q(cause=text))
+        # On MySQL `icontains` would follow the column's binary collation.
+        has_text = Q(folded__contains=Lower(models.Value(text)))
+        return self.alias(folded=Lower("error")).filter(has_text | Q(cause=text))
 
     def retry(
         self, *, include_cancelled: bool = False, progress: Progress | None = None

@@ -66,3 +66,9 @@ def test_dead_letters_fall_together_whatever_their_particulars(db):
     assert gone.first_seen == Job.objects.get(pk=first.id).discarded_at
     assert gone.last_seen == Job.objects.get(pk=last.id).discarded_at
     assert dead_letters("mail") == [stock]
+
+
+def test_jobs_are_found_by_their_error_in_any_case(db):
+    found, _ = bury("Timed out at 100%", "timed in at 1000")
+    for text in "TIMED OUT", "100%":
+        assert Job.objects.failed_with(text).get() == found
