@@ -33,7 +33,8 @@ def _lease_end(db: Database) -> float:
 
 def seconds_left(db: Database) -> dict[str, float]:
     """Each node's remaining lease. One that holds jobs but is not registered has none."""
-    owners = db.column(f"SELECT DISTINCT attempted_by FROM {_EXECUTING}")
+    with db.reading():
+        owners = db.column(f"SELECT DISTINCT attempted_by FROM {_EXECUTING}")
     leases, clock = db.rows("SELECT id, lease_ends FROM moul_node"), db.clock()
     return dict.fromkeys(owners, 0.0) | {node: ends - clock for node, ends in leases}
 
@@ -50,9 +51,9 @@ def remove(db: Database, node: str) -> None:
 
 def claims(db: Database, node: str) -> list[Claim]:
     columns = f"claim, queue, {COLUMNS}".replace("attempt + 1", "attempt")
-    return [
-        Claim(*row) for row in db.many_rows(columns, f"{_EXECUTING} AND attempted_by = ?", node)
-    ]
+    with db.reading():
+        rows = db.many_rows(columns, f"{_EXECUTING} AND attempted_by = ?", node)
+    return [Claim(*row) for row in rows]
 
 
 def withdrawn(db: Database, held: Collection[Claim]) -> list[str]:

@@ -56,11 +56,13 @@ class PostgreSQL(Database):
 
     def begin(self, outermost: bool) -> None:
         if outermost and hasattr(self.connection, "is_dedicated"):
-            # A queue's statistics are always stale, so the planner is kept to index order. A node
-            # that freezes here is cut off, or its locks would keep its jobs from being rescued.
+            # A queue's statistics are always stale, so the planner is kept to plain index scans,
+            # which also mark dead entries so that the next one skips them. A node that freezes
+            # here is cut off, or its locks would keep its jobs from being rescued.
             with self.connection.wrap_database_errors:
                 self.connection.connection.pgconn.exec_(
                     b"BEGIN; SET LOCAL enable_sort = off; SET LOCAL jit = off;"
+                    b"SET LOCAL enable_bitmapscan = off; SET LOCAL enable_seqscan = off;"
                     b"SET LOCAL lock_timeout = '%ds';"
                     b"SET LOCAL idle_in_transaction_session_timeout = %d"
                     % (lock_patience(), conf.settings().lease * 1000)
