@@ -9,6 +9,14 @@ from django_moul.store.databases import BATCH, Database
 _LATER = "moul_job BY moul_later WHERE state = '{}'"
 _STATES = ("scheduled", "retryable")
 _NEVER = float("inf")
+# Not MIN, for which PostgreSQL reads every row when its statistics are stale.
+_SOONEST = ", ".join(
+    f"(SELECT {time} FROM {source} ORDER BY {time} LIMIT 1)"
+    for time, source in [
+        *(("scheduled_at", _LATER.format(state)) for state in _STATES),
+        ("due_at", "moul_recheck"),
+    ]
+)
 
 
 class Outlook(NamedTuple):
@@ -27,9 +35,7 @@ def queues(db: Database) -> list[str]:
 
 
 def outlook(db: Database) -> Outlook:
-    jobs = ", ".join(f"(SELECT MIN(scheduled_at) FROM {_LATER.format(s)})" for s in _STATES)
-    others = "(SELECT MIN(due_at) FROM moul_recheck), (SELECT COUNT(*) FROM moul_pause)"
-    *row, any_paused = db.rows(f"SELECT {jobs}, {others}")[0]
+    *row, any_paused = db.rows(f"SELECT {_SOONEST}, (SELECT COUNT(*) FROM moul_pause)")[0]
     scheduled, retryable, note = (db.moment(time).timestamp() if time else _NEVER for time in row)
     return Outlook(min(scheduled, retryable), note, pauses.paused(db) if any_paused else {})
 

@@ -117,7 +117,7 @@ def release(db: Database, gates: set[str], workers: Workers) -> None:
         for name in db.column(sql, gate, queues[0]):
             if not pauses.is_pause(gate) and (worker := workers[name]) and worker.limit:
                 by_gate[gate] = worker.limit
-    rooms, fronts, naps = limits.room(db, by_gate), {}, {}
+    rooms, fronts, naps = limits.room(db, by_gate), dict[str, str](), {}
     for gate, queues in lines.items():
         room, nap = rooms.get(gate, (STEP, None))
         if room > 0:
