@@ -28,7 +28,9 @@ class MySQL(Database):
         return found
 
     def delete(self, table: str, ids: list[Any]) -> None:
-        self.execute(f"DELETE {table} FROM {table} BY PRIMARY WHERE id IN ?", ids)
+        # Given a list it scans a small table, and deadlocks on others' uncommitted rows.
+        for one in ids:
+            self.execute(f"DELETE FROM {table} WHERE id = ?", one)
 
     def take_turn(self) -> None:
         self.execute("INSERT INTO moul_lock (id) VALUES (1) ON DUPLICATE KEY UPDATE id = 1")
