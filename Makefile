@@ -14,7 +14,7 @@ DRIVER = $(if $(filter postgres%,$(DATABASE_URL)),$(HAS)-postgres) \
 	$(if $(filter mysql%,$(DATABASE_URL)),$(HAS)-mysql)
 with_server = $(if $(DATABASE_URL),,$(BIN)/python -m tests.servers $(1) --)
 
-.PHONY: test test-postgres test-mysql test-browser lint chaos demo bench
+.PHONY: test test-postgres test-mysql test-browser test-install lint chaos demo bench
 .NOTPARALLEL:
 
 test: $(HAS)-test
@@ -28,6 +28,9 @@ test-mysql: $(HAS)-test $(HAS)-mysql
 
 test-browser: $(HAS)-test $(HAS)-browser
 	$(BIN)/pytest -m browser
+
+test-install: $(HAS)-test
+	$(BIN)/pytest -n 2 tests/installed.py
 
 lint: $(HAS)-test $(HAS)-lint $(HAS)-postgres $(HAS)-mysql
 	$(BIN)/ruff check .

@@ -1,0 +1,10 @@
+"""The shop's settings, as in production, on the database that DATABASE_URL names."""
+
+import dj_database_url
+
+from testproject.settings import *  # noqa: F403
+
+DEBUG = False
+ALLOWED_HOSTS = ["testserver"]
+DATABASES = {"default": dj_database_url.config(default="sqlite://")}
+TASKS = {"default": {"BACKEND": "django_moul.backend.MoulBackend"}}
