@@ -38,9 +38,9 @@ __all__ = [
 _HOMES = {
     "Limit": "store.limits",
     "Worker": "jobs.worker",
-    "aenqueue": "jobs.worker",
+    "aenqueue": "jobs.by_name",
     "current_job": "jobs.running",
-    "enqueue": "jobs.worker",
+    "enqueue": "jobs.by_name",
     "enqueue_many": "jobs.submit",
     "pause": "store.pauses",
     "periodic": "jobs.periodic",
@@ -50,10 +50,11 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from django_moul.jobs.by_name import aenqueue, enqueue
     from django_moul.jobs.periodic import periodic
     from django_moul.jobs.running import current_job
     from django_moul.jobs.submit import enqueue_many
-    from django_moul.jobs.worker import Worker, aenqueue, enqueue, worker
+    from django_moul.jobs.worker import Worker, worker
     from django_moul.store.limits import Limit
     from django_moul.store.pauses import pause, resume
     from django_moul.store.status import status

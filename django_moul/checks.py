@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 from django.core import checks
@@ -42,6 +43,9 @@ def _problems() -> Iterator[checks.CheckMessage]:
     if connection.vendor not in VENDORS:
         message = f"Jobs need SQLite, PostgreSQL or MySQL, not {connection.display_name}."
         yield checks.Error(message, id="django_moul.E004")
+    if connection.vendor == "postgresql" and not find_spec("psycopg"):
+        hint = "Install django-moul[postgres]; Django then uses it in place of psycopg2."
+        yield checks.Error("Jobs on PostgreSQL need psycopg 3.", hint=hint, id="django_moul.E005")
     is_deferred = not database["OPTIONS"].get("transaction_mode")
     if connection.vendor == "sqlite" and database["ATOMIC_REQUESTS"] and is_deferred:
         yield checks.Warning(

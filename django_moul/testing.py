@@ -5,7 +5,8 @@ from typing import Any
 
 from django_moul import values
 from django_moul.engine.drain import drain
-from django_moul.jobs.worker import Worker, resolve
+from django_moul.jobs.by_name import resolve
+from django_moul.jobs.worker import Worker
 from django_moul.models import Job
 from django_moul.store.changes import UNSTARTED
 

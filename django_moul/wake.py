@@ -7,6 +7,7 @@ import errno
 import os
 import time
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 LOOK = ""  # Rung in place of a queue's name: something else changed.
@@ -37,7 +38,7 @@ class Bell:
 
 def ring(folder: str, queue: str) -> None:
     """A hint, which never fails: nodes also poll."""
-    for node in _nodes(folder):
+    for node in _recent_nodes(folder, time.monotonic() // 0.02):
         with suppress(OSError):
             fd = _open(folder, node)
             try:
@@ -79,6 +80,11 @@ def remove(folder: str, node: str) -> None:
 
 def _open(folder: str, node: str) -> int:
     return os.open(f"{folder}/{node}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+
+@lru_cache(maxsize=1)
+def _recent_nodes(folder: str, period: float) -> list[str]:
+    return _nodes(folder)
 
 
 def _nodes(folder: str) -> list[str]:

@@ -55,10 +55,13 @@ class Guard(BasePermission):
         return True
 
 
-def check_may_enqueue(request: Request, worker: str) -> None:
+def check_may_enqueue(request: Request, worker: str, has_meta: bool) -> None:
     """Before the name is looked up, so that a user learns nothing of the other workers."""
-    allowed = conf.settings().api_workers
-    if worker not in allowed and not _has_key(request):
+    if _has_key(request):
+        return
+    if has_meta and conf.settings().middleware:  # Or a user could choose the job's tenant.
+        raise PermissionDenied(f"Middleware acts on meta, so setting it needs the {HEADER}.")
+    if worker not in (allowed := conf.settings().api_workers):
         nearest = checking.hint(worker, allowed)
         raise PermissionDenied(f"{worker!r:.200} is not in MOUL['API_WORKERS'].{nearest}")
 

@@ -24,6 +24,8 @@ MAX_JOBS = 1000
 
 Fields = dict[str, msgspec.Raw]  # Still JSON: only a worker knows the types of its arguments.
 
+Allow = Callable[[str, bool], None]  # Given a worker, and whether there is meta; raises to refuse.
+
 _jobs = msgspec.json.Decoder(Fields | list[Fields]).decode
 _object = msgspec.json.Decoder(Fields).decode
 _KEYS = ("worker", "args", *options.JOB)
@@ -57,7 +59,7 @@ def body(request: Request) -> str | None:
         raise InvalidJob(f"The body must be UTF-8, and byte {error.start} is not.") from None
 
 
-def jobs(text: str, queue: str, allow: Callable[[str], None]) -> Prepared | list[Prepared]:
+def jobs(text: str, queue: str, allow: Allow) -> Prepared | list[Prepared]:
     """A job or an array of them, checked and ready to store."""
     given = _decode(_jobs, text, "The body must be a job's JSON object, or an array of them")
     variants: dict[object, Worker[..., Any]] = {}
@@ -104,11 +106,11 @@ def query(request: Request, checks: dict[str, checking.Check]) -> dict[str, Any]
     return checking.clean(given, checks, "parameter")
 
 
-def _worker(fields: Fields, queue: str, allow: Callable[[str], None]) -> Worker[..., Any]:
+def _worker(fields: Fields, queue: str, allow: Allow) -> Worker[..., Any]:
     given = _values(fields, _KEYS)
     if not isinstance(name := given.pop("worker", None), str):
         raise InvalidJob("A job needs worker, the name of its worker.", "worker")
-    allow(name)
+    allow(name, bool(given.get("meta")))
     if given.get("queue") not in (None, queue):
         raise InvalidJob(f"queue is {given['queue']!r:.100}, but the path says {queue!r}.", "queue")
     given |= checking.clean({key: given.get(key) for key in _FROM_JSON}, _FROM_JSON, "key")

@@ -11,8 +11,8 @@ from django_moul import checking, values
 from django_moul.exceptions import CannotRun, Discard, InvalidJob, Snooze
 from django_moul.jobs.running import RunningJob
 from django_moul.jobs.worker import Worker
-from django_moul.store.claims import Claim, Ending, Outcome
 from django_moul.store.failures import Failure, tame
+from django_moul.store.outcomes import Claim, Ending, Outcome
 
 if TYPE_CHECKING:
     from django_moul.runtime import Task

@@ -17,7 +17,7 @@ from typing import NoReturn
 from django_moul import wake
 from django_moul.engine.node import STOP_SIGNALS, Node
 from django_moul.engine.plan import Plan, Vitals
-from django_moul.store.claims import Outcome
+from django_moul.store.outcomes import Outcome
 
 logger = logging.getLogger("django_moul")
 
@@ -67,6 +67,8 @@ class Child:
     def _leave(self, outcomes: list[Outcome]) -> NoReturn:
         pickle.dump(outcomes, self._last_words)
         self._last_words.flush()
+        if sentry := sys.modules.get("sentry_sdk"):  # It counts on exit hooks, which we skip.
+            sentry.flush(timeout=0.4)
         logging.shutdown()
         _flush()
         os._exit(0)

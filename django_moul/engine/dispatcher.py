@@ -17,13 +17,14 @@ from django_moul.jobs import registry
 from django_moul.jobs.worker import Worker
 from django_moul.store import due, gates, nodes, running
 from django_moul.store.claim import claim
-from django_moul.store.claims import Claim, Ending, Outcome
 from django_moul.store.databases import Database
-from django_moul.store.settle import settle
+from django_moul.store.outcomes import Claim, Ending, Outcome
+from django_moul.store.settle import settle, split_by_lock
 from django_moul.store.totals import Totals
 
 SHIFT = 3  # Seconds between returns to the event loop, and between saves of the totals.
 LEASE_MARGIN = 0.2  # A node starts nothing, and stops its handlers, in this last part of a lease.
+MANY = 100
 BURST_WAIT = 2  # A burst waits this long for a rate limit to let more jobs through.
 
 
@@ -49,6 +50,8 @@ class Dispatcher:
         self.totals, self.journal = Totals(), Journal()
         self.held: dict[str, Attempt] = {}
         self.outcomes: list[Outcome] = []  # Kept until they are committed, through any outage.
+        self.blocked: list[Outcome] = []  # Their jobs are locked by someone's open transaction.
+        self.is_wary = False  # The last exchange failed, perhaps waiting for such a job.
         self.rated: list[Attempt] = []  # Their starts are yet to be counted against a rate.
         self.allowance = plan.max_jobs or math.inf
         self.is_finished = False
@@ -93,6 +96,8 @@ class Dispatcher:
 
     def _look(self, db: Database) -> None:
         self.lookout.look(db)
+        self.is_wary |= bool(self.blocked)
+        self.outcomes, self.blocked = self.outcomes + self.blocked, []
         db.maintain()
         self._follow_running(db)
         outlook, now = self.lookout.outlook, time.time()
@@ -122,11 +127,16 @@ class Dispatcher:
             return
         db.give_way()
         claimed: list[Claim] = []
+        was_wary, self.is_wary = self.is_wary, True
         with db.transaction():
             if rates_can_start:
                 db.afterwards(self.rated.clear)
             db.afterwards(partial(self._start, claimed))
             self._collect()
+            self.slots.occupy()
+            if was_wary:
+                self.outcomes, blocked = split_by_lock(db, self.outcomes)
+                self.blocked += blocked
             settle(db, self.outcomes)
             if rates_can_start:
                 gates.note_started(db, [attempt.claim for attempt in self.rated])
@@ -199,14 +209,18 @@ class Dispatcher:
 
     def _start(self, claimed: list[Claim]) -> None:
         """The transaction has committed."""
-        settled, self.outcomes = self.outcomes, []
+        settled, self.outcomes, self.is_wary = self.outcomes, [], False
         for outcome in settled:
             self.held.pop(outcome.claim.id, None)
         now = time.monotonic()
         attempts = [Attempt(job, self.workers[job.worker], now) for job in claimed]
         self.held.update({attempt.claim.id: attempt for attempt in attempts})
         if self.may_start:
-            self.slots.add(attempts)
+            self.slots.waiting.extend(attempts)
+            # Hundreds of tiny jobs would keep the GIL from us until they were done. Started just
+            # before the next long statement, they run while the database does.
+            if len(attempts) < self.plan.concurrency + MANY or not self.slots.finished:
+                self.slots.occupy()
         else:  # The commit was slow, and the lease may have lapsed meanwhile.
             for attempt in attempts:
                 self.slots.decline(attempt)

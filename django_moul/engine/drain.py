@@ -14,8 +14,8 @@ from django_moul.jobs import registry
 from django_moul.jobs.worker import Worker
 from django_moul.store import due, gates
 from django_moul.store.claim import claim
-from django_moul.store.claims import Ending, Outcome
 from django_moul.store.databases import Database, database
+from django_moul.store.outcomes import Ending, Outcome
 from django_moul.store.settle import settle
 
 NODE = "drain"

@@ -16,8 +16,8 @@ from django_moul.engine.attempt import CLEANUP, Attempt
 from django_moul.exceptions import CannotRun
 from django_moul.jobs.running import CURRENT
 from django_moul.models import Job
-from django_moul.store.claims import Ending, Outcome
 from django_moul.store.databases import database
+from django_moul.store.outcomes import Ending, Outcome
 from django_moul.store.settle import complete
 
 _one_writer = threading.Lock()
@@ -113,10 +113,11 @@ async def _until_deadline(attempt: Attempt, call: runtime.Fn[object]) -> object:
 
 def _atomically(attempt: Attempt, call: Callable[[], object]) -> Outcome:
     """Commit the handler's writes with the job's completion, or neither."""
-    db = database()
+    db, attempt.deadline = database(), float("inf")
     with _one_writer if db.has_one_writer else nullcontext():
         db.give_way()
         with db.transaction():
+            attempt.begin()  # Its time starts with its turn.
             outcome = attempt.returned(_finish(call()))
             attempt.is_committing = True
             if outcome.ending is not Ending.COMPLETED:

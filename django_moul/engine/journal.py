@@ -3,7 +3,7 @@
 import logging
 import time
 
-from django_moul.store.claims import Ending, Outcome
+from django_moul.store.outcomes import Ending, Outcome
 
 logger = logging.getLogger("django_moul.jobs")
 

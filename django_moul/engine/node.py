@@ -19,8 +19,8 @@ from django_moul.engine.plan import Plan, Vitals
 from django_moul.engine.slots import Slots
 from django_moul.engine.threads import Lender
 from django_moul.models import Node as NodeRow
-from django_moul.store.claims import Outcome
 from django_moul.store.databases import disconnect
+from django_moul.store.outcomes import Outcome
 
 logger = logging.getLogger("django_moul")
 

@@ -1,6 +1,6 @@
 """How many jobs to claim beyond the free slots: only those that will start in a moment."""
 
-from django_moul.store.claims import Ending, Outcome
+from django_moul.store.outcomes import Ending, Outcome
 
 HORIZON = 0.005
 PATIENCE = 0.05  # A job that has waited this long for a slot goes back to its queue.

@@ -9,9 +9,9 @@ from django_moul.exceptions import WorkerDied
 from django_moul.jobs import registry
 from django_moul.jobs.worker import default_backoff
 from django_moul.store import nodes
-from django_moul.store.claims import Claim, Ending, Outcome
 from django_moul.store.databases import Database
 from django_moul.store.failures import Failure
+from django_moul.store.outcomes import Claim, Ending, Outcome
 from django_moul.store.settle import settle
 from django_moul.store.totals import Totals
 

@@ -19,7 +19,7 @@ from django_moul.engine.attempt import CLEANUP, Attempt
 from django_moul.engine.executor import aexecute, execute
 from django_moul.engine.threads import Lender, tidy
 from django_moul.runtime import TaskGroup, protect_from_cancel
-from django_moul.store.claims import Ending, Outcome
+from django_moul.store.outcomes import Ending, Outcome
 
 logger = logging.getLogger("django_moul")
 
@@ -30,14 +30,10 @@ class Slots:
         self.running: set[Attempt] = set()
         self.finished: deque[Attempt] = deque()
         self.on_idle: Callable[[], None] = lambda: None
-        self._free = deque(range(size))
+        self._free = deque([None] * size)
         self._group, self._lender = group, lender
         self._loop, self._context = asyncio.get_running_loop(), copy_context()
         self._threads = ThreadPoolExecutor(size, "moul-slot")
-
-    def add(self, attempts: list[Attempt]) -> None:
-        self.waiting.extend(attempts)
-        self._occupy()
 
     def hand_back(self) -> None:
         """Give up the job that has waited longest."""
@@ -57,7 +53,7 @@ class Slots:
             attempt.interrupted_at = now
             self._loop.call_soon_threadsafe(cancel)
 
-    def _occupy(self, *, on_loop: bool = False) -> None:
+    def occupy(self, *, on_loop: bool = False) -> None:
         """Put a free slot to work. It will do the same, so that quick jobs wake few threads."""
         while self.waiting:
             try:
@@ -65,7 +61,7 @@ class Slots:
             except IndexError:
                 return
             if not (attempt := self._take()):
-                self._free.append(0)
+                self._free.append(None)
             elif on_loop and attempt.is_async:
                 self._spawn(attempt)
             else:
@@ -87,8 +83,8 @@ class Slots:
     def _launch(self, attempt: Attempt | None) -> None:
         """Pass a slot to wherever its next job runs, or free it."""
         if not attempt:
-            self._free.append(0)
-            self._occupy()
+            self._free.append(None)
+            self.occupy()
             self.on_idle()
         elif attempt.is_async:
             self._loop.call_soon_threadsafe(self._enter_loop, attempt)
@@ -97,7 +93,7 @@ class Slots:
 
     def _run_on_thread(self, attempt: Attempt | None) -> None:
         try:
-            self._occupy()
+            self.occupy()
             used = connections.all()
             while attempt and not attempt.is_async:
                 outcome = self._context.copy().run(execute, attempt)
@@ -115,7 +111,7 @@ class Slots:
 
     def _enter_loop(self, attempt: Attempt) -> None:
         self._spawn(attempt)
-        self._occupy(on_loop=True)
+        self.occupy(on_loop=True)
 
     def _spawn(self, attempt: Attempt) -> None:
         run, context = partial(self._run_on_loop, attempt), self._context.copy()

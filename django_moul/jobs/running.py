@@ -13,8 +13,8 @@ from django_moul import checking, values
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs.arguments import result_codec
 from django_moul.store import running
-from django_moul.store.claims import Claim
 from django_moul.store.databases import database
+from django_moul.store.outcomes import Claim
 
 P = ParamSpec("P")
 T = TypeVar("T")

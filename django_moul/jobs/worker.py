@@ -4,23 +4,20 @@ import copy
 import inspect
 import logging
 import random
-import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, update_wrapper
-from string import Formatter
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
-import msgspec
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
 
 from django_moul import checking, conf, options, values
 from django_moul.exceptions import InvalidJob
-from django_moul.jobs import registry, submit
-from django_moul.jobs.arguments import Arguments, signature
+from django_moul.jobs import keys, registry, submit
+from django_moul.jobs.arguments import Arguments
 from django_moul.models import Job
 from django_moul.options import JobOptions, WorkerOptions
 from django_moul.store.insert import Prepared, Template
-from django_moul.store.limits import Limit, digest
+from django_moul.store.limits import Limit
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -71,18 +68,8 @@ class Worker(Generic[P, R]):
             raise InvalidJob(f"{self.name} is a generator, so calling it would run nothing.")
         if self.atomic and self.is_async:
             raise InvalidJob(f"{self.name} is async, and atomic needs a sync handler.", "atomic")
-        if self.limit and self.limit.key:
-            parameters = signature(self.function).parameters
-            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-            for _, field, _, _ in Formatter().parse(self.limit.key):
-                if (
-                    field is not None
-                    and not takes_any
-                    and re.split(r"[.[]", field)[0] not in parameters
-                ):
-                    raise InvalidJob(
-                        f"{self.name} has no parameter for the key {field!r}.", "limit"
-                    )
+        if self.limit:
+            keys.check_limit(self.limit, self.function, self.name)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -116,14 +103,12 @@ class Worker(Generic[P, R]):
 
     def prepare_named(self, named: Mapping[str, Any]) -> Prepared:
         template, args = self.template(), self.arguments.encode(named)
-        if not (self.unique or self.limit):
-            return Prepared(template, args)
-        gate = self.gate(args)
-        if self.limit and not gate:
-            raise InvalidJob(
-                f"The arguments do not fit the limit's key {self.limit.key!r}.", "args"
-            )
-        return Prepared(template, args, self._unique_key(template, args), gate)
+        unique_key = keys.unique(template, self.arguments, args) if self.unique else None
+        if not self.limit:
+            return Prepared(template, args, unique_key)
+        if not (gate := self.gate(args)):
+            raise InvalidJob(f"The arguments do not fit the key {self.limit.key!r}.", "args")
+        return Prepared(template, args, unique_key, gate, self.limit.width)
 
     @cached_property
     def arguments(self) -> Arguments:
@@ -140,43 +125,16 @@ class Worker(Generic[P, R]):
         if "when" in given and "after" not in given:
             raise InvalidJob("when needs after.", "when")
         providers = [wrapper.meta for wrapper in settings.wrappers if hasattr(wrapper, "meta")]
-        for provide in providers:
-            given |= checking.clean(
-                {"meta": provide() | given.get("meta", {})}, options.JOB, "option"
-            )
+        if provided := {key: value for provide in providers for key, value in provide().items()}:
+            given |= checking.clean({"meta": provided | given.get("meta", {})}, options.JOB, "")
+            given["scope"] = {key: given["meta"][key] for key in provided if key[:1] != "_"}
         given |= {name: values.dumps(given[name]) for name in given.keys() & {"tags", "meta"}}
-        template = Template(
-            worker=self.name, gate_width=self.limit.width if self.limit else 0, **given
-        )
+        template = Template(worker=self.name, **given)
         self._template = None if providers else (settings, template)
         return template
 
     def gate(self, args: str) -> str | None:
-        """The name that this job's limit is counted under; None if its arguments give none."""
-        if not self.limit:
-            return None
-        scope, key = ("group", self.limit.group) if self.limit.group else ("worker", self.name), ""
-        if self.limit.key:
-            try:
-                key = self.limit.key.format_map(
-                    self.arguments.defaults | self.arguments.decode(args)
-                )
-            except Exception:
-                return None
-        return digest(*scope, key)
-
-    def _unique_key(self, template: Template, args: str) -> str | None:
-        if not self.unique:
-            return None
-        # An argument left at its default is the same as one left out, in any order.
-        defaults, named = self.arguments.defaults, self.arguments.decode(args)
-        given = {
-            name: value
-            for name, value in values.loads(args).items()
-            if name not in defaults or repr(named[name]) != repr(defaults[name])
-        }
-        canonical = msgspec.json.encode(given, order="sorted")
-        return digest(self.name, template.queue, canonical.decode())
+        return keys.gate(self.limit, self.arguments, args) if self.limit else None
 
     def backoff(self, attempt: int) -> float:
         """Seconds to wait after a failed attempt."""
@@ -211,28 +169,3 @@ def worker(function: Any = None, /, **declared: Unpack[Declaration]) -> Any:
         return declared_worker
 
     return declare if function is None else declare(function)
-
-
-def resolve(worker: Worker[..., Any] | str) -> Worker[..., Any]:
-    if isinstance(worker, Worker):
-        return worker
-    return (isinstance(worker, str) and registry.find(worker)) or registry.get(worker)
-
-
-def enqueue(
-    worker: Worker[..., Any] | str,
-    args: Mapping[str, Any] | None = None,
-    **given: Unpack[JobOptions],
-) -> Job:
-    """Enqueue a job for a worker or its name, with arguments by parameter name."""
-    named = checking.clean({"args": args}, {"args": checking.mapping}, "option").get("args", {})
-    found = resolve(worker)
-    return submit.one((found.using(**given) if given else found).prepare_named(named))
-
-
-async def aenqueue(
-    worker: Worker[..., Any] | str,
-    args: Mapping[str, Any] | None = None,
-    **given: Unpack[JobOptions],
-) -> Job:
-    return await sync_to_async(enqueue)(worker, args, **given)

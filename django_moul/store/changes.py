@@ -55,6 +55,14 @@ def lock(db: Database, ids: Collection[str], how: str = "FOR UPDATE") -> list[Ro
     return [Row(*row) for row in rows]
 
 
+def lock_free(db: Database, ids: set[str]) -> tuple[list[Row], set[str]]:
+    """Lock the jobs that nobody else has locked, and name those that somebody has."""
+    rows = lock(db, ids, "SKIP LOCKED")
+    if busy := ids - {row.id for row in rows}:
+        busy = set(db.column("SELECT id FROM moul_job BY PRIMARY WHERE id IN ?", list(busy)))
+    return rows, busy
+
+
 def discard(error: BaseException | Failure, at: datetime) -> Change:
     failure = error if isinstance(error, Failure) else Failure.of(error)
     return {"state": "discarded", "discarded_at": at, "failure": failure}

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from django_moul.exceptions import JobExpired
 from django_moul.store import changes, gates, unique
-from django_moul.store.claims import Claim
 from django_moul.store.databases import BATCH, Database, Sql
+from django_moul.store.outcomes import Claim
 
 LONG_ARGS = 2**14
 

@@ -15,9 +15,9 @@ from typing import Any, Protocol
 
 from django_moul import conf
 from django_moul.store import changes, limits, pauses
-from django_moul.store.claims import Claim
 from django_moul.store.databases import Database
 from django_moul.store.limits import Limit
+from django_moul.store.outcomes import Claim
 
 MARGIN = 0.005  # From a slot taking a job to its handler's first line.
 STEP = 200  # The most jobs let back at once. Claiming them brings the next.

@@ -4,11 +4,13 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
-from itertools import product
+from datetime import datetime, timedelta
+from itertools import count, product
+from operator import itemgetter
 from typing import Any
 
 from django.db import IntegrityError, transaction
+from django.db.models.base import ModelState
 from msgspec import Struct
 
 from django_moul import values, wake
@@ -19,6 +21,8 @@ from django_moul.store import changes, unique, workflows
 from django_moul.store.databases import Database
 
 _PAIRS = ["".join(pair) for pair in product("0123456789ABCDEFGHJKMNPQRSTVWXYZ", repeat=2)]
+_BLANK: dict[str, Any] = {field.attname: None for field in Job._meta.concrete_fields}
+_BLANK |= {"attempt": 0, "watched": False}
 _last_sequence = 0
 
 
@@ -38,18 +42,19 @@ class Template(Struct, frozen=True, eq=False, kw_only=True):
     id: str | None = None
     after: tuple[str, ...] | None = None
     when: str = "completed"
-    gate_width: int = 0  # How many jobs its limit lets through at once.
+    scope: dict[str, Any] = {}  # What middleware put in `meta` that tells jobs apart: a tenant.
 
-    def columns(self, now: datetime) -> dict[str, Any]:
+    def columns(self, db: Database, now: datetime) -> dict[str, Any]:
         due = self.scheduled_at or (now + timedelta(seconds=self.delay) if self.delay else now)
+        inserted_at = db.adapt(now)
         columns: dict[str, Any] = {
             "state": "scheduled" if due > now else "available",
             "queue": self.queue,
             "worker": self.worker,
             "priority": self.priority,
             "max_attempts": self.max_attempts,
-            "inserted_at": now,
-            "scheduled_at": due,
+            "inserted_at": inserted_at,
+            "scheduled_at": inserted_at if due is now else db.adapt(due),
             "tags": self.tags,
             "meta": self.meta,
             "errors": "[]",
@@ -57,9 +62,9 @@ class Template(Struct, frozen=True, eq=False, kw_only=True):
         if self.timeout:
             columns["timeout"] = self.timeout
         if isinstance(self.expires, float):
-            columns["expires_at"] = max(due, now) + timedelta(seconds=self.expires)
+            columns["expires_at"] = db.adapt(max(due, now) + timedelta(seconds=self.expires))
         elif self.expires:
-            columns["expires_at"] = self.expires
+            columns["expires_at"] = db.adapt(self.expires)
         if self.after is not None:
             columns |= {"state": "waiting", "run_when": self.when}
         return columns
@@ -72,132 +77,123 @@ class Prepared(Struct, frozen=True, gc=False):
     args: str
     unique_key: str | None = None
     gate: str | None = None
+    gate_width: int = 0  # How many jobs its limit lets through at once.
 
 
 class Batch:
     """Up to a thousand new jobs, which have their ids before they are stored."""
 
-    def __init__(self, jobs: list[Prepared]) -> None:
-        self.jobs = jobs
-        self.now = changes.now()
-        self.templates = {t: t.columns(self.now) for t in {job.template: None for job in jobs}}
-        self.ids = [job.template.id or new for job, new in zip(jobs, _ulids(), strict=False)]
-        self.sequence = _reserve_sequence(len(jobs))
-        self.merged: set[int] = set()  # Places of unique jobs that another stands for.
+    def __init__(self, db: Database, jobs: list[Prepared], ahead: dict[object, int]) -> None:
+        """`ahead` counts, over the batches of one call, the jobs in line at each gate."""
+        self.db, self.rows, self.given_ids = db, list[dict[str, Any]](), list[str]()
+        self.dependencies: dict[str, tuple[str, ...]] = {}
+        self.merged: dict[str, str] = {}  # Unique jobs, and those that will do their work.
+        self.has_unique = False
+        now, template = changes.now(), None
+        sequences = count(_reserve_sequence(len(jobs)))
+        for job, new_id, sequence in zip(jobs, _ulids(now), sequences, strict=False):
+            if job.template is not template:
+                template = job.template
+                shared = template.columns(db, now)
+            row = {**shared, "id": template.id or new_id, "sequence": sequence, "args": job.args}
+            if template.id:
+                self.given_ids.append(template.id)
+            if template.after is not None:
+                self.dependencies[row["id"]] = template.after
+            if job.unique_key:
+                row["unique_key"], self.has_unique = job.unique_key, True
+            elif job.gate and row["state"] == "available":
+                row |= {"gate": job.gate, "state": _state_in_line(job, ahead)}
+            self.rows.append(row)
 
     @property
-    def is_plain(self) -> bool:
-        """Whether storing it takes just one statement."""
-        job = self.jobs[0]
-        return len(self.jobs) == 1 and job.template.after is None and not job.unique_key
+    def ids(self) -> list[str]:
+        return [self.merged.get(row["id"], row["id"]) for row in self.rows]
 
     @property
-    def dependencies(self) -> list[tuple[str, tuple[str, ...] | None]]:
-        return [(i, job.template.after) for i, job in zip(self.ids, self.jobs, strict=True)]
+    def is_one_statement(self) -> bool:
+        return len(self.rows) == 1 and not (self.dependencies or self.has_unique)
 
-    def store(self, db: Database, ahead: Counter[object], *, merge: bool = True) -> None:
-        """`ahead` counts, over the batches of one call, the jobs at each gate."""
-        has_dependants = any(template.after is not None for template in self.templates)
-        if has_dependants:
-            workflows.check_upstream(db, self.dependencies)
-        if merge:
-            self._merge_unique(db)
-        if any(template.id for template in self.templates):
+    def store(self, *, is_late: bool = False) -> None:
+        """Once the caller has committed it is too late to refuse a job, or give it another id."""
+        db, rows = self.db, self.rows
+        if self.dependencies and not is_late:
+            workflows.check_upstream(db, self.ids, self.dependencies)
+        if self.has_unique and not is_late:
+            self.merged = unique.merge(db, [row for row in rows if "unique_key" in row])
+            rows = [row for row in rows if row["id"] not in self.merged]
+        if not self.given_ids:
+            _insert(db, rows)
+        else:
             try:
                 with transaction.atomic(db.connection.alias):
-                    self._insert(db, ahead)
+                    _insert(db, rows)
             except IntegrityError:
                 raise DuplicateJob(f"A job with the id {self.taken_id()!r} exists.") from None
-        else:
-            self._insert(db, ahead)
-        if has_dependants:
+        if self.dependencies:
             workflows.link(db, self.dependencies)
-        columns = self.templates.values()
-        db.wake_all({c["queue"] if c["state"] == "available" else wake.LOOK for c in columns})
+        db.wake_all({row["queue"] if row["state"] == "available" else wake.LOOK for row in rows})
 
     def taken_id(self) -> str | None:
         """An id that the caller gave twice, or that a stored job has."""
-        given = [job.template.id for job in self.jobs if job.template.id]
-        taken = [job_id for job_id, count in Counter(given).items() if count > 1]
-        taken = taken or list(Job.objects.filter(pk__in=given).values_list("id", flat=True))
-        return taken[0] if taken else None
+        taken = [job_id for job_id, times in Counter(self.given_ids).items() if times > 1]
+        return min(taken or self._stored_ids(), default=None)
 
-    def _merge_unique(self, db: Database) -> None:
-        wanted = {
-            place: (job.unique_key, self.ids[place], self.templates[job.template])
-            for place, job in enumerate(self.jobs)
-            if job.unique_key
-        }
-        if wanted:
-            for place, (job_id, columns) in unique.merge(db, wanted, self.now).items():
-                if job_id != self.ids[place]:
-                    self.ids[place] = job_id
-                    self.merged.add(place)
-                else:  # It stands for later jobs of this batch, so it needs columns of its own.
-                    job, template = self.jobs[place], Template(worker=columns["worker"])
-                    self.jobs[place] = Prepared(template, job.args, job.unique_key, job.gate)
-                    self.templates[template] = columns
+    def drop_taken(self) -> bool:
+        taken = self._stored_ids()
+        self.rows = [row for row in self.rows if row["id"] not in taken]
+        self.given_ids = [job_id for job_id in self.given_ids if job_id not in taken]
+        for job_id in taken:
+            self.dependencies.pop(job_id, None)
+        return bool(taken)
 
-    def _insert(self, db: Database, ahead: Counter[object]) -> None:
-        names = [*{name: None for columns in self.templates.values() for name in columns}]
-        shared = {
-            template: [db.adapt(columns.get(name)) for name in names]
-            for template, columns in self.templates.items()
-        }
-        rows = [
-            [*shared[job.template], self.ids[place], self.sequence + place, job.args]
-            for place, job in enumerate(self.jobs)
-        ]
-        names += ["id", "sequence", "args"]
-        if any(job.unique_key or job.gate for job in self.jobs):
-            names += ["unique_key", "gate"]
-            for place, (row, job) in enumerate(zip(rows, self.jobs, strict=True)):
-                is_due = row[0] == "available" and place not in self.merged
-                row += [job.unique_key, job.gate if is_due else None]
-                if is_due and job.gate and _is_behind_others(job, ahead):
-                    row[0] = "waiting"
-            rows = [row for place, row in enumerate(rows) if place not in self.merged]
-        if rows:
-            db.insert("moul_job", names, rows)
+    def _stored_ids(self) -> set[str]:
+        return set(Job.objects.filter(pk__in=self.given_ids).values_list("id", flat=True))
 
-    def instance(self, place: int, alias: str) -> Job:
-        """The job as it was stored, without reading it back."""
-        if place in self.merged:
-            return Job.objects.get(pk=self.ids[place])
-        prepared = self.jobs[place]
-        fields = _BLANK | self.templates[prepared.template]
-        fields |= {"id": self.ids[place], "sequence": self.sequence + place}
-        fields |= {"args": prepared.args, "unique_key": prepared.unique_key}
+    def first(self) -> Job:
+        """The job as it was stored, without the cost of reading it back or of `Model.__init__`."""
+        if self.merged:
+            return Job.objects.get(pk=self.ids[0])
+        job = Job.__new__(Job)
+        job.__dict__ = fields = {**_BLANK, **self.rows[0], "_state": ModelState()}
         for name in ("args", "tags", "meta", "errors"):
             fields[name] = values.loads(fields[name])
         for name in ("inserted_at", "scheduled_at", "expires_at"):
-            fields[name] = fields[name] and as_django_time(fields[name])
-        return Job.from_db(alias, list(fields), list(fields.values()))
+            fields[name] = fields[name] and as_django_time(self.db.moment(fields[name]))
+        job._state.adding, job._state.db = False, self.db.connection.alias
+        return job
 
 
-_BLANK: dict[str, Any] = {field.attname: None for field in Job._meta.concrete_fields}
-_BLANK |= {"attempt": 0, "watched": False}
+def _insert(db: Database, rows: list[dict[str, Any]]) -> None:
+    """Columns that no row has are left out, since even a NULL takes time to send."""
+    if len(rows) == 1:
+        db.insert("moul_job", tuple(rows[0]), [tuple(rows[0].values())])
+    elif rows:
+        blank = dict.fromkeys(sorted(set().union(*rows)))
+        in_order = itemgetter(*blank)
+        filled = [in_order(row if len(row) == len(blank) else blank | row) for row in rows]
+        db.insert("moul_job", tuple(blank), filled)
 
 
-def _is_behind_others(job: Prepared, ahead: Counter[object]) -> bool:
-    """Whether enough jobs are ahead of it to fill its gate, so that no node need look at it yet."""
+def _state_in_line(job: Prepared, ahead: dict[object, int]) -> str:
+    """Once enough jobs are ahead of it to fill its gate, no node need look at it yet."""
     template = job.template
     line = (job.gate, template.worker, template.queue, template.priority, template.scheduled_at)
-    ahead[line] += 1
-    return ahead[line] > template.gate_width > 0
+    ahead[line] = place = ahead.get(line, 0) + 1
+    return "waiting" if place > job.gate_width else "available"
 
 
-def _ulids() -> Iterator[str]:
+def _ulids(now: datetime) -> Iterator[str]:
     """1,024 ids: the time and 70 random bits, then a counter that starts anywhere."""
-    bits = int(datetime.now(UTC).timestamp() * 1000) << 80 | int.from_bytes(os.urandom(10))
+    bits = int(now.timestamp() * 1000) << 80 | int.from_bytes(os.urandom(10))
     prefix = "job_" + "".join([_PAIRS[bits >> shift & 1023] for shift in range(120, 0, -10)])
     return (prefix + _PAIRS[(bits + step) & 1023] for step in range(1024))
 
 
-def _reserve_sequence(count: int) -> int:
+def _reserve_sequence(length: int) -> int:
     global _last_sequence
     first = time.time_ns()
     if 0 <= _last_sequence - first < 10**9:  # The clock is coarse, or frozen.
         first = _last_sequence + 1
-    _last_sequence = first + count
+    _last_sequence = first + length
     return first

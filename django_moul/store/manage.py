@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from django.db import OperationalError
 from django.db.models import QuerySet
 
 from django_moul.exceptions import JobCancelled, JobExecuting
@@ -44,7 +45,7 @@ def cancel_all(jobs: QuerySet[Job], progress: Progress | None) -> int:
 
 
 def delete_all(jobs: QuerySet[Job], progress: Progress | None) -> int:
-    return _in_batches(_unsliced(jobs), delete, progress)
+    return _in_batches(_unsliced(jobs).exclude(state="executing"), delete, progress)
 
 
 def retry_one(job: Job) -> bool:
@@ -113,11 +114,16 @@ def _on_one(job: Job, action: Action) -> bool:
     return bool(changed)
 
 
-def _apply(action: Action, ids: list[str]) -> int:
+def _apply(action: Action, ids: list[str], tries: int = 3) -> int:
     db = database()
     db.give_way()
-    with db.transaction():
-        return action(db, changes.lock(db, ids))
+    try:
+        with db.transaction():
+            return action(db, changes.lock(db, ids))
+    except OperationalError as error:  # A node locks the jobs that it settles in its own order.
+        if "deadlock" not in str(error).lower() or db.connection.in_atomic_block or tries == 1:
+            raise
+    return _apply(action, ids, tries - 1)
 
 
 def _in_batches(jobs: QuerySet[Job], action: Action, progress: Progress | None) -> int:

@@ -8,8 +8,8 @@ from django_moul.fields import as_django_time
 from django_moul.models import Node
 from django_moul.store import changes
 from django_moul.store.claim import COLUMNS
-from django_moul.store.claims import Claim
 from django_moul.store.databases import Database
+from django_moul.store.outcomes import Claim
 
 _EXECUTING = "moul_job BY moul_executing WHERE state = 'executing'"
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from django.db import IntegrityError
+
 from django_moul.models import RateUse, Total
 from django_moul.store import changes, manage
 from django_moul.store.databases import BATCH, Database, database
@@ -24,7 +26,7 @@ def prune(keep: Callable[[str], float]) -> Iterator[int]:
         since, until = datetime.fromtimestamp(0, UTC), now - timedelta(seconds=keep(worker))
         skipped = 0  # Jobs that completed just at `since` and have to stay.
         while rows := _oldest(db, worker, since, until, skipped):
-            deleted = _delete_unneeded(db, [job_id for job_id, _ in rows])
+            deleted = _delete_unprotected(db, [job_id for job_id, _ in rows])
             last = rows[-1][1]
             skipped = skipped if db.moment(last) == since else 0
             skipped += sum(at == last and job_id not in deleted for job_id, at in rows)
@@ -42,6 +44,15 @@ def _oldest(
             AND completed_at BETWEEN ? AND ? ORDER BY completed_at LIMIT ? OFFSET ?""",
             *(worker, since, until, BATCH, skipped),
         )
+
+
+def _delete_unprotected(db: Database, ids: list[str]) -> set[str]:
+    """A job that one of the project's foreign keys protects stays, and holds up no other."""
+    try:
+        return _delete_unneeded(db, ids)
+    except IntegrityError:
+        halves = [ids[: len(ids) // 2], ids[len(ids) // 2 :]] if len(ids) > 1 else []
+        return {job_id for half in halves for job_id in _delete_unprotected(db, half)}
 
 
 def _delete_unneeded(db: Database, ids: list[str]) -> set[str]:

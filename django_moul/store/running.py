@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from django_moul import values
 from django_moul.exceptions import ClaimLost
 from django_moul.store import changes
-from django_moul.store.claims import Claim
 from django_moul.store.databases import Database
+from django_moul.store.outcomes import Claim
 
 
 class Upstream(NamedTuple):

@@ -8,8 +8,8 @@ from django_moul.exceptions import JobCancelled, JobInterrupted
 from django_moul.models import Node
 from django_moul.store import changes
 from django_moul.store.changes import Change, Row
-from django_moul.store.claims import Ending, Outcome
 from django_moul.store.databases import Database, Sql
+from django_moul.store.outcomes import Ending, Outcome
 
 DEPLOY_SECONDS = 3600
 FAILURES = (Ending.FAILED, Ending.DISCARDED, Ending.CRASHED)
@@ -33,6 +33,13 @@ def settle(db: Database, outcomes: list[Outcome]) -> None:
             others += group
     if others:
         _settle_each(db, others, now)
+
+
+def split_by_lock(db: Database, outcomes: list[Outcome]) -> tuple[list[Outcome], list[Outcome]]:
+    """The outcomes that can be settled without waiting for a lock, and the others."""
+    _, busy = changes.lock_free(db, {outcome.claim.id for outcome in outcomes})
+    free = [outcome for outcome in outcomes if outcome.claim.id not in busy]
+    return free, [outcome for outcome in outcomes if outcome.claim.id in busy]
 
 
 def complete(db: Database, outcome: Outcome) -> bool:

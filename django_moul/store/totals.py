@@ -4,8 +4,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
-from django_moul.store.claims import Ending, Outcome
 from django_moul.store.databases import Database
+from django_moul.store.outcomes import Ending, Outcome
 from django_moul.store.settle import FAILURES
 
 ALL_TIME = 0

@@ -1,34 +1,35 @@
 """Unique jobs. Nothing here waits for a lock: a job that cannot be locked gets a twin instead."""
 
-from datetime import datetime
 from typing import Any
 
 from django_moul.store import changes, workflows
 from django_moul.store.databases import Database
 
-Columns = dict[str, Any]
+Columns = dict[str, Any]  # Times are as `Database.adapt` spells them, which sorts.
+
+_MERGED = ("state", "priority", "scheduled_at", "expires_at")
 
 
-def merge(
-    db: Database, wanted: dict[int, tuple[str, str, Columns]], now: datetime
-) -> dict[int, tuple[str, Columns]]:
-    """For each (key, id, columns), the job that will do its work: a stored one, or one of these.
+def merge(db: Database, new: list[Columns]) -> dict[str, str]:
+    """Which of these jobs need not be stored, each with the job that will do its work.
 
     Stored jobs stay locked, so none starts before the caller's change is committed.
     """
-    stored = _lock_unstarted(db, [key for key, _, _ in wanted.values()])
-    standing = {key: (row.id, columns) for row, key, columns in reversed(stored)}
-    chosen = {}
-    for place, (key, job_id, columns) in wanted.items():
-        chosen[place] = _, target = standing.setdefault(key, (job_id, dict(columns)))
-        expiries = [target.get("expires_at"), columns.get("expires_at")]
-        target["expires_at"] = max(expiries) if all(expiries) else None  # type: ignore[type-var]
-        target["priority"] = min(target["priority"], columns["priority"])
-        target["scheduled_at"] = min(target["scheduled_at"], columns["scheduled_at"])
-        if target["state"] == "scheduled" and target["scheduled_at"] <= now:
-            target["state"] = "available"
-    changes.move(db, [(row, to) for row, key, to in stored if standing[key][0] == row.id])
-    return chosen
+    stored = _lock_unstarted(db, [job["unique_key"] for job in new])
+    standing = {job["unique_key"]: job for _, job in reversed(stored)}
+    merged = {}
+    for job in new:
+        if (other := standing.setdefault(job["unique_key"], job)) is not job:
+            merged[job["id"]] = other["id"]
+            other["priority"] = min(other["priority"], job["priority"])
+            other["scheduled_at"] = min(other["scheduled_at"], job["scheduled_at"])
+            expiries: list[Any] = [other.get("expires_at"), job.get("expires_at")]
+            other["expires_at"] = max(expiries) if all(expiries) else None
+            if other["state"] == "scheduled":
+                other["state"] = job["state"]
+    chosen = [(row, job) for row, job in stored if standing[job["unique_key"]] is job]
+    changes.move(db, [(row, {name: job[name] for name in _MERGED}) for row, job in chosen])
+    return merged
 
 
 def absorb_twins(db: Database, starting: dict[str, str]) -> None:
@@ -36,32 +37,20 @@ def absorb_twins(db: Database, starting: dict[str, str]) -> None:
     db.update(starting.values(), unique_key=None)
     twins = _lock_unstarted(db, list(starting))
     merged = {"state": "waiting", "run_when": workflows.TWIN, "unique_key": None, "gate": None}
-    changes.move(db, [(row, dict(merged)) for row, _, _ in twins])
-    workflows.link(db, [(row.id, (starting[key],)) for row, key, _ in twins])
+    changes.move(db, [(row, merged) for row, _ in twins])
+    workflows.link(db, {row.id: (starting[job["unique_key"]],) for row, job in twins})
 
 
-def _lock_unstarted(db: Database, keys: list[str]) -> list[tuple[changes.Row, str, Columns]]:
+def _lock_unstarted(db: Database, keys: list[str]) -> list[tuple[changes.Row, Columns]]:
     ids = db.column("SELECT id FROM moul_job BY moul_unique WHERE unique_key IN ?", keys)
     rows = changes.lock(db, ids, "SKIP LOCKED") if ids else []
-    unstarted = {row.id: row for row in rows if row.state in changes.UNSTARTED}
-    if not unstarted:
+    if not (unstarted := {row.id: row for row in rows if row.state in changes.UNSTARTED}):
         return []
-    details = db.rows(
-        """SELECT id, unique_key, state, priority, scheduled_at, expires_at FROM moul_job BY PRIMARY
-        WHERE id IN ? ORDER BY sequence FOR UPDATE""",
-        list(unstarted),
-    )
-    return [
-        (
-            unstarted[job_id],
-            key,
-            {
-                "state": state,
-                "priority": priority,
-                "scheduled_at": db.moment(due),
-                "expires_at": expires and db.moment(expires),
-            },
-        )
-        for job_id, key, state, priority, due, expires in details
-        if key
-    ]
+    names = ("id", "unique_key", *_MERGED)
+    source = "moul_job BY PRIMARY WHERE id IN ? ORDER BY sequence FOR UPDATE"
+    found = db.rows(f"SELECT {', '.join(names)} FROM {source}", list(unstarted))
+    jobs = [dict(zip(names, row, strict=True)) for row in found]
+    for job in jobs:
+        for name in ("scheduled_at", "expires_at"):
+            job[name] = job[name] and db.adapt(db.moment(job[name]))
+    return [(unstarted[job["id"]], job) for job in jobs if job["unique_key"]]

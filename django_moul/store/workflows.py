@@ -5,7 +5,7 @@ a few index look-ups however many jobs it follows. Nodes update the copies in tu
 change has committed, which leaves no moment for a release to be missed in.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from datetime import datetime, timedelta
 
 from django_moul.exceptions import InvalidJob, UpstreamDeleted
@@ -14,31 +14,31 @@ from django_moul.store.databases import BATCH, Database, batches
 
 TWIN = "twin"  # A unique job that takes the result of another, or runs if that one fails.
 
-Dependencies = Sequence[tuple[str, tuple[str, ...] | None]]
+Dependencies = dict[str, tuple[str, ...]]  # Upstream ids by dependant.
 
 
-def check_upstream(db: Database, jobs: Dependencies, known: Collection[str] = ()) -> None:
-    """Each upstream job must be stored or earlier in the list, which also rules out cycles."""
+def check_upstream(
+    db: Database, new: list[str], dependencies: Dependencies, known: Collection[str] = ()
+) -> None:
+    """Each upstream job must be stored or earlier among the new, which also rules out cycles."""
     known = set(known)
-    for ids in batches({upstream for _, after in jobs for upstream in after or ()}):
-        sql, kept = "SELECT id FROM moul_job BY PRIMARY WHERE id IN ?", ids
-        if db.connection.vendor == "mysql":  # Its weakest lock would keep a job from finishing.
-            kept = db.column(f"{sql} AND state = 'completed'", ids)
-        db.rows(f"{sql} AND KEEP", kept)
-        known.update(db.column(sql, ids))
-    for job_id, after in jobs:
-        for upstream in after or ():
+    for ids in batches({upstream for after in dependencies.values() for upstream in after}):
+        known.update(db.keep(ids))
+    for job_id in new:
+        for upstream in dependencies.get(job_id, ()):
             if upstream not in known:
                 raise InvalidJob(f"after names an unknown job, {upstream!r}.", "after")
         known.add(job_id)
 
 
-def link(db: Database, jobs: Dependencies) -> None:
-    edges = ((job_id, upstream, "pending") for job_id, after in jobs for upstream in after or ())
+def link(db: Database, dependencies: Dependencies) -> None:
+    edges = (
+        (job, upstream, "pending") for job, after in dependencies.items() for upstream in after
+    )
     for rows in batches(edges):
         db.insert("moul_dependency", ("job_id", "upstream_id", "outcome"), rows)
         changes.recheck(db, "upstream", {upstream for _, upstream, _ in rows})
-    changes.recheck(db, "dependant", [job_id for job_id, after in jobs if after == ()])
+    changes.recheck(db, "dependant", [job for job, after in dependencies.items() if not after])
 
 
 def follow_upstream(db: Database, ids: set[str]) -> set[str]:
@@ -116,8 +116,6 @@ def _upstream_result(db: Database, job_id: str) -> str | None:
 
 def _lock(db: Database, kind: changes.Kind, ids: set[str]) -> tuple[list[changes.Row], set[str]]:
     """Lock what is free, and come back for the rest: a node never waits during its turn."""
-    rows = changes.lock(db, ids, "SKIP LOCKED")
-    if busy := ids - {row.id for row in rows}:
-        busy = set(db.column("SELECT id FROM moul_job BY PRIMARY WHERE id IN ?", list(busy)))
-        changes.recheck(db, kind, busy, changes.now() + timedelta(seconds=changes.SOON))
+    rows, busy = changes.lock_free(db, ids)
+    changes.recheck(db, kind, busy, changes.now() + timedelta(seconds=changes.SOON))
     return rows, busy

@@ -66,6 +66,14 @@ def test_a_user_enqueues_only_listed_workers_and_learns_of_no_others():
     assert Job.objects.count() == 1
 
 
+def test_a_user_cannot_set_the_meta_that_middleware_trusts(api, settings):
+    user, body = user_with("add_job"), {"worker": echo.name, "meta": {"tenant": "other"}}
+    assert user("POST", "default/records", body).status_code == 201
+    settings.MOUL = settings.MOUL | {"MIDDLEWARE": ["contextlib.nullcontext"]}
+    assert user("POST", "default/records", body).status_code == 403
+    assert api("POST", "default/records", body).status_code == 201
+
+
 def test_a_session_needs_its_csrf_token(admin_user):
     api, token, body = Api(enforce_csrf_checks=True), "t" * 32, {"worker": echo.name}
     api.force_login(admin_user)

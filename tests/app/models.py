@@ -4,3 +4,7 @@ from django.db import models
 class Counter(models.Model):
     name = models.CharField(max_length=50, primary_key=True)
     value = models.IntegerField(default=0)
+
+
+class Receipt(models.Model):
+    job = models.ForeignKey("django_moul.Job", models.PROTECT, db_constraint=False)

@@ -12,9 +12,9 @@ from django.db import transaction
 from django_moul import Limit, current_job, worker
 from django_moul.models import Job, Node
 from django_moul.store.claim import claim
-from django_moul.store.claims import Ending, Outcome
 from django_moul.store.databases import database
 from django_moul.store.failures import Failure
+from django_moul.store.outcomes import Ending, Outcome
 from django_moul.store.settle import settle
 from tests.app.workers import ahold, echo, hold
 from tests.engine.support import SHORT_LEASE, exceptions, outlast_leases, write_lock

@@ -14,9 +14,9 @@ from django_moul import enqueue_many, worker
 from django_moul.models import Job
 from django_moul.store import due, nodes
 from django_moul.store.claim import claim
-from django_moul.store.claims import Ending, Outcome
 from django_moul.store.databases import BATCH, database, dedicated
 from django_moul.store.failures import Failure
+from django_moul.store.outcomes import Ending, Outcome
 from django_moul.store.prune import prune
 from django_moul.store.settle import settle
 from tests.engine.support import all_complete

@@ -168,20 +168,18 @@ def test_a_job_leaves_nothing_behind_for_the_next_in_its_slot(site):
     assert Job.objects.filter(state="retryable", error__startswith="ValueError").count() == 2
 
 
-def test_without_use_tz_delays_and_leases_hold_west_and_east_of_utc(site):
-    zones = {"west": "America/Los_Angeles", "east": "Asia/Tokyo"}
-    held, soon, later = [], [], []
-    for queue, zone in zones.items():
-        held.append(hold.using(queue=queue).enqueue())
-        soon.append(enqueue_for_later.using(queue=queue).enqueue())
-        later.append(echo.using(queue=queue, delay=3600).enqueue())
-        site.worker("--queues", f"{queue},default", USE_TZ=False, TIME_ZONE=zone, MOUL=SHORT_LEASE)
-    for job in soon:
-        delayed = reaches(Job.objects.get(pk=job.get_result(30)), "completed")
-        assert timedelta(seconds=0.5) <= delayed.attempted_at - delayed.inserted_at
-        assert timedelta(0) < timezone.now() - delayed.inserted_at < timedelta(minutes=1)
-    until(lambda: len(happened("holding")) == 2)
+@pytest.mark.parametrize("zone", ["America/Los_Angeles", "Asia/Tokyo"])
+def test_without_use_tz_delays_and_leases_hold_west_and_east_of_utc(site, zone):
+    held, soon, later = (
+        hold.enqueue(),
+        enqueue_for_later.enqueue(),
+        echo.using(delay=3600).enqueue(),
+    )
+    site.worker("--processes", 2, USE_TZ=False, TIME_ZONE=zone, MOUL=SHORT_LEASE)
+    delayed = reaches(Job.objects.get(pk=soon.get_result(30)), "completed")
+    assert timedelta(seconds=0.5) <= delayed.attempted_at - delayed.inserted_at
+    assert timedelta(0) < timezone.now() - delayed.inserted_at < timedelta(minutes=1)
+    until(lambda: happened("holding"))
     outlast_leases()
     record("go")
-    assert [reaches(job, "completed").attempt for job in held] == [1, 1]
-    assert [reaches(job, "scheduled", 0).attempt for job in later] == [0, 0]
+    assert (reaches(held, "completed").attempt, reaches(later, "scheduled", 0).attempt) == (1, 0)

@@ -4,9 +4,9 @@ from django_moul.jobs import registry
 from django_moul.models import Job
 from django_moul.store import claim as claiming
 from django_moul.store import due, pauses
-from django_moul.store.claims import Ending, Outcome
 from django_moul.store.databases import database
 from django_moul.store.failures import Failure
+from django_moul.store.outcomes import Ending, Outcome
 from django_moul.store.prune import prune
 from django_moul.store.settle import settle
 

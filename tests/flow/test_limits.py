@@ -6,7 +6,7 @@ import pytest
 
 from django_moul import InvalidJob, Limit, enqueue_many, worker
 from django_moul.models import Job
-from django_moul.store.claims import Ending
+from django_moul.store.outcomes import Ending
 from django_moul.testing import drain
 from tests.app.workers import echo
 from tests.events import happened, reaches, record, until

@@ -11,8 +11,8 @@ from hypothesis.stateful import run_state_machine_as_test as run
 from django_moul import worker
 from django_moul.engine.rescue import bury
 from django_moul.models import Job
-from django_moul.store.claims import Ending
 from django_moul.store.databases import database
+from django_moul.store.outcomes import Ending
 from tests.flow import by_hand
 
 BACKOFF = 5

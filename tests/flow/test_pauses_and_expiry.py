@@ -5,7 +5,7 @@ from django.utils import timezone
 
 from django_moul import InvalidJob, Limit, enqueue_many, pause, resume, worker
 from django_moul.models import Job
-from django_moul.store.claims import Ending
+from django_moul.store.outcomes import Ending
 from django_moul.testing import drain
 from tests.app.workers import aecho, echo, hold
 from tests.events import happened, reaches, record, until

@@ -11,7 +11,7 @@ import pytest
 
 from django_moul import Limit, pause, resume, worker
 from django_moul.models import Job, Recheck
-from django_moul.store.claims import Ending
+from django_moul.store.outcomes import Ending
 from django_moul.testing import drain
 from tests.flow import by_hand
 

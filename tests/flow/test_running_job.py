@@ -15,7 +15,7 @@ from django.utils.safestring import mark_safe
 from django_moul import Discard, InvalidJob, Snooze, current_job, enqueue_many, worker
 from django_moul.exceptions import ClaimLost
 from django_moul.models import Job, Step
-from django_moul.store.claims import Ending
+from django_moul.store.outcomes import Ending
 from django_moul.testing import drain
 from tests.app.models import Counter
 from tests.app.workers import echo

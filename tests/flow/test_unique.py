@@ -7,8 +7,8 @@ from django.db.models import F
 from django_moul import InvalidJob, current_job, enqueue_many, worker
 from django_moul.engine.rescue import bury
 from django_moul.models import Job
-from django_moul.store.claims import Ending
 from django_moul.store.databases import database
+from django_moul.store.outcomes import Ending
 from django_moul.testing import drain
 from tests.app.models import Counter
 from tests.events import happened, reaches, record, until

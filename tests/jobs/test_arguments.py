@@ -20,7 +20,7 @@ from django_moul.models import Job
 from django_moul.testing import drain
 
 if TYPE_CHECKING:
-    from somewhere import OnlyForTypeCheckers
+    pass
 
 pytestmark = pytest.mark.django_db
 

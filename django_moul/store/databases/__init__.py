@@ -9,6 +9,7 @@ from django.db import connections
 
 from django_moul.models import alias
 from django_moul.store.databases.base import BATCH, Database, Sql, batches
+from django_moul.store.databases.sqlite import SQLite
 
 __all__ = [
     "BATCH",
@@ -43,8 +44,8 @@ def dedicated() -> Database:
 
 def set_up(connection: Any) -> None:
     """Adjust any new connection of the project's that shares the jobs' database."""
-    if connection.alias == alias() and connection.vendor in VENDORS:
-        _dialect(connection.vendor)(connection).set_up()
+    if connection.vendor == "sqlite" and connection.alias == alias():
+        SQLite(connection).set_up()
 
 
 def disconnect() -> None:

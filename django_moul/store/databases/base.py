@@ -2,7 +2,7 @@
 
 Statements mark a parameter with `?` and a list with `IN ?`. `BY <index>` after a table names the
 index to use. At the end, `FOR UPDATE` and `SKIP LOCKED` lock the rows read, `FOR DELETE` skips
-locked rows and also those that `AND KEEP` protects from deletion. `EPOCH(time)` and `CLOCK()`
+locked rows and also those that `keep` protects. `EPOCH(time)` and `CLOCK()`
 give seconds since 1970.
 """
 
@@ -58,8 +58,11 @@ class Database:
     def execute(self, sql: str, *params: Any) -> Any:
         cursor = self.cursor()
         with self.connection.wrap_database_errors:
-            cursor.execute(self._translate(sql), [*map(self.adapt, params)])
+            self.send(cursor, self._translate(sql), [*map(self.adapt, params)])
         return cursor
+
+    def send(self, cursor: Any, sql: str, params: Sequence[Any]) -> None:
+        cursor.execute(sql, params)
 
     def rows(self, sql: str, *params: Any) -> Sequence[Any]:
         cursor = self.execute(sql, *params)
@@ -86,15 +89,14 @@ class Database:
             *params,
         )
 
-    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
         """Values go as they are, so pass times through `adapt` first."""
-        sql = f"INSERT INTO {table} ({', '.join(columns)}) VALUES (?{', ?' * (len(columns) - 1)})"
-        cursor = self.cursor()
+        sql, cursor = self._translate(_insertion(table, columns)), self.cursor()
         with self.connection.wrap_database_errors:
             if len(rows) == 1:
-                cursor.execute(self._translate(sql), rows[0])
+                self.send(cursor, sql, rows[0])
             else:
-                cursor.executemany(self._translate(sql), rows)
+                cursor.executemany(sql, rows)
 
     def update(
         self, ids: Collection[Any], only: str = "", *params: Any, table: str = "moul_job", **to: Any
@@ -121,6 +123,10 @@ class Database:
     def delete(self, table: str, ids: list[Any]) -> None:
         self.execute(f"DELETE FROM {table} WHERE id IN ?", ids)
 
+    def keep(self, ids: list[str]) -> list[str]:
+        """Which of these jobs exist. None is pruned until this transaction ends."""
+        return self.column("SELECT id FROM moul_job BY PRIMARY WHERE id IN ?", ids)
+
     def cursor(self) -> Any:
         """The driver's own cursor, after the checks that Django makes before a query."""
         self.connection.close_if_health_check_failed()
@@ -139,7 +145,7 @@ class Database:
     def moment(self, value: datetime | str) -> datetime:
         """A time as the driver returns it, in UTC."""
         value = datetime.fromisoformat(value) if isinstance(value, str) else value
-        return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
+        return value.replace(tzinfo=UTC)
 
     @classmethod
     @lru_cache(maxsize=512)
@@ -195,9 +201,6 @@ class Database:
 
     # Connections
 
-    def set_up(self) -> None:
-        """Adjust a connection that has just opened, the project's or our own."""
-
     def dedicate(self) -> None:
         """Adjust the settings of one of the engine's connections, before it opens."""
         self.connection.is_dedicated = True
@@ -246,6 +249,11 @@ class Database:
     def heard(self) -> set[str]:
         """The wake-ups that have arrived on this connection."""
         return set()
+
+
+@cache
+def _insertion(table: str, columns: tuple[str, ...]) -> str:
+    return f"INSERT INTO {table} ({', '.join(columns)}) VALUES (?{', ?' * (len(columns) - 1)})"
 
 
 def _parts(ids: Collection[Any], own: list[dict[Any, Any]]) -> Iterator[list[Any]]:

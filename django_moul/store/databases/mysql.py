@@ -10,7 +10,6 @@ class MySQL(Database):
     spellings = {
         r"(?<!ORDER)(?<!GROUP) BY (\w+)": r" FORCE INDEX (\1)",
         "SKIP LOCKED$|FOR DELETE$": "FOR UPDATE SKIP LOCKED",
-        "AND KEEP$": "AND state = 'completed' LOCK IN SHARE MODE",
         r"CLOCK\(\)": "1e-6 * TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
         r"EPOCH\(": "1e-6 * TIMESTAMPDIFF(MICROSECOND, '1970-01-01', ",
         r"\?": "%s",
@@ -31,6 +30,14 @@ class MySQL(Database):
         # Given a list it scans a small table, and deadlocks on others' uncommitted rows.
         for one in ids:
             self.execute(f"DELETE FROM {table} WHERE id = ?", one)
+
+    def keep(self, ids: list[str]) -> list[str]:
+        # Only completed jobs, since the weakest lock here would also hold up a node.
+        rows = self.rows("SELECT id, state FROM moul_job BY PRIMARY WHERE id IN ?", ids)
+        completed = [job_id for job_id, state in rows if state == "completed"]
+        sql = "SELECT id FROM moul_job BY PRIMARY WHERE id IN ? LOCK IN SHARE MODE"
+        kept = completed and self.column(sql, completed)
+        return kept + [job_id for job_id, state in rows if state != "completed"]
 
     def take_turn(self) -> None:
         self.execute("INSERT INTO moul_lock (id) VALUES (1) ON DUPLICATE KEY UPDATE id = 1")

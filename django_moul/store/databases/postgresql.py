@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import count
 from typing import Any
 
@@ -24,13 +24,13 @@ class PostgreSQL(Database):
         "FOR UPDATE$": "FOR NO KEY UPDATE",
         "SKIP LOCKED$": "FOR NO KEY UPDATE SKIP LOCKED",
         "FOR DELETE$": "FOR UPDATE SKIP LOCKED",
-        "AND KEEP$": "FOR KEY SHARE",
         r"CLOCK\(\)": "EPOCH(clock_timestamp())",
         r"EPOCH\(": "date_part('epoch', ",
         r"LENGTH\(": "octet_length(",
     }
     last_notified = 0.0
     _listening: object = None
+    _is_direct = False  # A dispatcher's own session, with no pooler in between.
 
     @classmethod
     def placeholders(cls, sql: str) -> str:
@@ -40,12 +40,24 @@ class PostgreSQL(Database):
     def driver_cursor(self) -> Any:
         return psycopg.RawCursor(self.connection.connection)
 
+    def send(self, cursor: Any, sql: str, params: Sequence[Any]) -> None:
+        # A plan is kept only if it was made under the settings of `begin`.
+        is_kept = self._is_direct and self.connection.in_atomic_block
+        cursor.execute(sql, params, prepare=is_kept and len(params) < 20)
+
     def adapt(self, value: Any) -> Any:
         if type(value) is list:
             return f"{{{values.dumps(value)[1:-1]}}}"  # Far quicker than the driver's own arrays.
         return value.isoformat() if isinstance(value, datetime) else value
 
-    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    def moment(self, value: datetime | str) -> datetime:
+        # Without USE_TZ, Django has the driver return local time.
+        return (datetime.fromisoformat(value) if isinstance(value, str) else value).astimezone(UTC)
+
+    def keep(self, ids: list[str]) -> list[str]:
+        return self.column("SELECT id FROM moul_job WHERE id IN ? FOR KEY SHARE", ids)
+
+    def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
         if len(rows) == 1:
             return super().insert(table, columns, rows)
         sql = f"COPY {table} ({', '.join(columns)}) FROM STDIN"
@@ -98,10 +110,12 @@ class PostgreSQL(Database):
             self._listening, self._heard = driver, set[str]()
             # A pooler makes up the process id, and would leave our LISTEN to its other clients.
             direct = self.column("SELECT pg_backend_pid()") == [driver.info.backend_pid]
-            self.poll_interval = 0.5 if direct else Database.poll_interval
             if direct:
+                self._is_direct, self.poll_interval = True, 0.5
+                driver.prepare_threshold = 0
                 driver.add_notify_handler(lambda notice: self._heard.add(notice.payload))
                 self.execute("LISTEN moul")
+                self.execute("SET plan_cache_mode = force_generic_plan")
         return int(driver.fileno())
 
     def heard(self) -> set[str]:

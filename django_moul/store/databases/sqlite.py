@@ -23,7 +23,7 @@ WRITES = ("BEGIN", "INSER", "UPDAT", "DELET")
 
 class SQLite(Database):
     spellings = {
-        " BY PRIMARY|SKIP LOCKED|FOR UPDATE|FOR DELETE|AND KEEP": "",
+        " BY PRIMARY|SKIP LOCKED|FOR UPDATE|FOR DELETE": "",
         r"(?<!ORDER)(?<!GROUP) BY (\w+)": r" INDEXED BY \1",
         r"IN \?": "IN (SELECT value FROM json_each(?))",
         r"EPOCH\(": "-210866760000 + 86400 * julianday(",
@@ -40,7 +40,7 @@ class SQLite(Database):
         (text,) = self.column(f"SELECT group_concat(one) FROM ({rows})", *params)
         return values.loads(f"[{text or ''}]")  # type: ignore[no-any-return]
 
-    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
         _queue_up(self.connection, partial(super().insert, table, columns, rows))
 
     def clock(self) -> float:
@@ -63,6 +63,7 @@ class SQLite(Database):
                 os.close(folder)
 
     def set_up(self) -> None:
+        """Adjust a connection that has just opened, where the project has not chosen."""
         connection = self.connection
         if _chose(connection, "query_only") or "mode=ro" in str(connection.settings_dict["NAME"]):
             return
