@@ -29,6 +29,7 @@ ENTRANTS = [
     Entrant("sqlite", "django_tasks_db", False, 300),
     Entrant("sqlite", "django_tasks_db", True, 700),
     Entrant("postgres", "moul", False, 50_000, BOTH),
+    Entrant("postgres", "moul", True, 50_000),
     Entrant("postgres", "moul_tasks", False, 5_000),
     Entrant("postgres", "pgqueuer", False, 6_000, ASYNC_FIRST),
     Entrant("postgres", "pgqueuer", True, 20_000, ASYNC_FIRST),
@@ -55,7 +56,7 @@ def on_main_databases(*names: str) -> Callable[[Entrant], bool]:
 
 
 # We are measured at our defaults. "moul tuned" has the database settings of "django-tasks-db
-# tuned", and serves only to compare the two's enqueueing like for like.
+# tuned", which the best peers' ORM jobs have too, and serves only to compare those like for like.
 EVERYONE = but("moul tuned")
 DEFAULTS = among("moul", "huey", "honker", "django-tasks-db", "pgqueuer", "procrastinate", "celery")
 BEST = on_main_databases("moul", "huey tuned", "pgqueuer tuned")
@@ -86,7 +87,7 @@ CASES = {
     "latency": Case("latency", but("moul tuned", "moul-tasks", *TUNED_FOR_DRAINING), jobs=100),
     "commit-latency": Case("commit_latency", among("moul"), jobs=200),
     "crash": Case("crash", DEFAULTS, jobs=1, handler="sync", body="hang_once"),
-    "orm-write": workload(4_000, body="orm"),
+    "orm-write": workload(4_000, lambda each: BEST(each) or among("moul tuned")(each), body="orm"),
     "io-10ms": workload(6_000, body="wait_10ms", concurrency=100),
     "io-10ms-async": workload(15_000, body="wait_10ms", concurrency=1000, handler="async"),
     "burst-100ms": Case(
@@ -129,6 +130,7 @@ TARGETS = [
     Target("sqlite", "enqueue", "jobs/s", "≥", 5, "django-tasks-db tuned", ours="moul tuned"),
     Target("sqlite", "bulk", "jobs/s", "≥", 1.5, "best honker"),
     Target("sqlite", "orm-write", "jobs/s", "≥", 2, "best huey"),
+    Target("sqlite", "orm-write", "jobs/s", "≥", 2, "best huey", ours="moul tuned"),
     Target("postgres", "drain", "jobs/s", "≥", 2.5, "best pgqueuer"),
     Target("postgres", "drain-async", "jobs/s", "≥", 2.5, "best pgqueuer"),
     Target("postgres", "latency", "p50 ms", "≤", 0.5, "best pgqueuer"),
@@ -136,6 +138,7 @@ TARGETS = [
     Target("postgres", "enqueue", "jobs/s", "≥", 1.25, "best pgqueuer"),
     Target("postgres", "bulk", "jobs/s", "≥", 1.5, "best pgqueuer"),
     Target("postgres", "orm-write", "jobs/s", "≥", 2, "best pgqueuer"),
+    Target("postgres", "orm-write", "jobs/s", "≥", 2, "best pgqueuer", ours="moul tuned"),
 ]
 for db in ("sqlite", "postgres"):
     TARGETS += [

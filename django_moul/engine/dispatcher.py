@@ -88,6 +88,8 @@ class Dispatcher:
         return (self.vitals.is_leaving or self.vitals.is_done) and not self.held
 
     def _patience(self) -> float:
+        if len(self.slots.finished) < len(self.slots.waiting) < MANY:
+            return HORIZON / 2  # The slots have work, and each exchange takes the GIL from them.
         if self.slots.finished or self.outcomes or self._can_claim() or self._is_spent():
             return 0
         if self.plan.burst and not (self.held or self.lookout.ready):
