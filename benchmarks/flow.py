@@ -5,36 +5,25 @@ on the server that DATABASE_URL names or else in a SQLite file.
 """
 
 import argparse
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
-import dj_database_url
-import django
-from django.conf import settings
+from benchmarks.site import empty_database
+
+# isort: split
 from django.core.management import call_command
 from django.db import connection, transaction
 
-from tests.servers import fresh_database
+from django_moul import Limit, current_job, enqueue_many, worker
+from django_moul.models import Job, Node
 
 RATE = 100
 PATIENCE = 900
-
-settings.configure(
-    SECRET_KEY="benchmark",
-    INSTALLED_APPS=["django.contrib.contenttypes", "django.contrib.auth", "django_moul"],
-    DATABASES={"default": dj_database_url.parse(os.environ.get("DATABASE_URL", "sqlite://"))},
-)
-django.setup()
-
-from django_moul import Limit, current_job, enqueue_many, worker  # noqa: E402
-from django_moul.models import Job, Node  # noqa: E402
 
 # Each job's result is the time at which it started.
 
@@ -59,23 +48,16 @@ def rated() -> float:
 @contextmanager
 def site(nodes: int = 1) -> Iterator[None]:
     """An empty database with idle nodes."""
-    server = os.environ.get("DATABASE_URL", "")
-    with tempfile.TemporaryDirectory() as folder:
-        is_server = server and not server.startswith("sqlite")
-        with fresh_database(server) if is_server else nullcontext(f"sqlite:///{folder}/db") as url:
-            connection.settings_dict["NAME"] = dj_database_url.parse(url)["NAME"]
-            call_command("migrate", verbosity=0)
-            command = [sys.executable, "-m", "benchmarks.flow", f"--serve={nodes}"]
-            with subprocess.Popen(command, env=os.environ | {"DATABASE_URL": url}) as process:
-                try:
-                    while Node.objects.count() < nodes and process.poll() is None:
-                        time.sleep(0.05)
-                    plain.enqueue().get_result(30)
-                    yield
-                finally:
-                    Job.objects.filter(state="executing").cancel()
-                    connection.close()
-                    process.terminate()
+    command = [sys.executable, "-m", "benchmarks.flow", f"--serve={nodes}"]
+    with empty_database() as env, subprocess.Popen(command, env=env) as process:
+        try:
+            while Node.objects.count() < nodes and process.poll() is None:
+                time.sleep(0.05)
+            plain.enqueue().get_result(30)
+            yield
+        finally:
+            Job.objects.filter(state="executing").cancel()
+            process.terminate()
 
 
 def starts(ids: list[str], name: str) -> list[float]:

@@ -5,7 +5,7 @@ import json
 import re
 import reprlib
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import date, datetime
 from pathlib import PurePath
 from typing import Any
 
@@ -25,6 +25,8 @@ def _simplify(value: object) -> object:
         return str.__str__(value)
     if isinstance(value, PurePath):
         return str(value)
+    if isinstance(value, date):  # A subclass, such as freezegun's.
+        return value.isoformat()
     if isinstance(value, Model | QuerySet):
         raise TypeError("a model instance or queryset; pass primary keys")
     if isinstance(value, Promise):
@@ -33,11 +35,13 @@ def _simplify(value: object) -> object:
 
 
 def _revive(kind: type, value: Any) -> object:
+    if issubclass(kind, date):
+        return kind.fromisoformat(value)
     return value if kind is object else kind(value)
 
 
 def _describe(kind: type) -> dict[str, Any]:
-    if kind is object or issubclass(kind, PurePath):
+    if kind is object or issubclass(kind, (PurePath, date)):
         return {"type": "string"}
     raise TypeError(kind)
 

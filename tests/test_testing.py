@@ -1,11 +1,11 @@
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 
 import pytest
 from django.test import override_settings
-from django.utils import translation
+from django.utils import timezone, translation
 from freezegun import freeze_time
 
-from django_moul import current_job, enqueue_many, worker
+from django_moul import InvalidJob, current_job, enqueue_many, worker
 from django_moul.models import Job
 from django_moul.testing import assert_enqueued, drain
 from tests.app.models import Counter
@@ -31,6 +31,11 @@ async def count_rows():
 def remind(on: date, to: str): ...
 
 
+@worker
+def days_until(on: date, since: "datetime"):
+    return (on - since.date()).days
+
+
 def test_drain_runs_jobs_and_theirs_in_the_tests_transaction():
     count_down.enqueue(2)
     job = count_rows.using(priority=1).enqueue()
@@ -46,6 +51,18 @@ def test_drain_follows_a_frozen_clock():
         assert drain() == 0
         clock.tick(timedelta(hours=1))
         assert drain() == 2
+
+
+def test_a_frozen_clocks_dates_arrive_as_dates():
+    with freeze_time("2030-01-01"):
+        job = days_until.enqueue(date.today() + timedelta(days=2), timezone.now())
+        drain()
+        with pytest.raises(InvalidJob, match="annotate"):
+            echo.enqueue(timezone.now())
+    assert job.get_result() == 2
+    job = days_until.enqueue(date(2030, 1, 4), datetime(2030, 1, 1))
+    drain()
+    assert job.get_result() == 3
 
 
 def test_drain_records_a_failure_and_raises_it():

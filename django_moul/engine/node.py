@@ -95,7 +95,7 @@ class Node:
         if stuck := [attempt for attempt in self.slots.running.copy() if attempt.is_stuck]:
             self._retire(f"{stuck[0].worker} {stuck[0].id} will not stop")
             self.stop_by = min(self.stop_by, vitals.pulse + conf.settings().shutdown_grace)
-        elif self.dispatcher.allowance <= 0 and not self.slots.waiting:
+        elif self.dispatcher.intake.allowance <= 0 and not self.slots.waiting:
             self._retire(f"it has run {self.plan.max_jobs} jobs", logging.INFO)
         elif self._is_too_big():
             self._retire(f"it has outgrown {self.plan.max_memory} MB", logging.INFO)
@@ -125,7 +125,7 @@ class Node:
 
     def _is_too_big(self) -> bool:
         most = self.plan.max_memory
-        has_worked = self.dispatcher.pace.run_time < float("inf")
+        has_worked = self.dispatcher.intake.pace.run_time < float("inf")
         return bool(most and has_worked and psutil.Process().memory_info().rss > most * 2**20)
 
     def _is_working(self) -> bool:

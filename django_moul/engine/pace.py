@@ -4,6 +4,7 @@ from django_moul.store.outcomes import Ending, Outcome
 
 HORIZON = 0.005
 PATIENCE = 0.05  # A job that has waited this long for a slot goes back to its queue.
+MANY = 100  # Only tiny jobs are claimed this far ahead.
 MOST = 1000
 
 

@@ -1,0 +1,139 @@
+"""The tables around jobs, which only `store` writes."""
+
+from typing import ClassVar, Self
+
+from django.db import models
+
+from django_moul.fields import JSONTextField, MomentField, NameField
+from django_moul.models.job import Job, Manager
+
+
+class Internal(models.Model):
+    objects: ClassVar[Manager[Self]] = Manager()
+
+    class Meta:
+        abstract = True
+        base_manager_name = "objects"
+        default_permissions = ()
+
+
+class Dependency(Internal):
+    """`job` comes after `upstream`. The upstream job may be deleted first; `outcome` stays."""
+
+    job = models.ForeignKey(
+        Job, models.CASCADE, related_name="dependencies", db_index=False, db_constraint=False
+    )
+    upstream_id = NameField(max_length=64)
+    outcome = NameField(max_length=9, help_text="pending, completed, discarded or deleted")
+
+    class Meta(Internal.Meta):
+        db_table = "moul_dependency"
+        indexes = [
+            models.Index(name="moul_upstream_of", fields=["job", "outcome"]),
+            models.Index(name="moul_dependants_of", fields=["upstream_id", "outcome"]),
+        ]
+
+
+class Step(Internal):
+    """A finished part of a job, which later attempts skip."""
+
+    job = models.ForeignKey(
+        Job, models.CASCADE, related_name="steps", db_index=False, db_constraint=False
+    )
+    name = NameField(max_length=190)
+    finished_at = MomentField()
+    value = JSONTextField(null=True)
+
+    class Meta(Internal.Meta):
+        db_table = "moul_step"
+        constraints = [models.UniqueConstraint(name="moul_step_once", fields=["job", "name"])]
+
+
+class Recheck(Internal):
+    """A note to the nodes that waiting jobs may be free to go; it commits with the reason why."""
+
+    kind = NameField(max_length=9)
+    subject = NameField(max_length=64)
+    due_at = MomentField(db_index=True)
+
+    class Meta(Internal.Meta):
+        db_table = "moul_recheck"
+
+
+class RateUse(Internal):
+    """One start that counts against a rate until `ends`, in seconds on the database's clock."""
+
+    gate = NameField(max_length=40)
+    claim = models.BigIntegerField(db_index=True)
+    ends = models.FloatField()
+
+    class Meta(Internal.Meta):
+        db_table = "moul_rate_use"
+        indexes = [models.Index(name="moul_rate_window", fields=["gate", "ends"])]
+
+
+class Lock(Internal):
+    """A row to lock, where the database has no lock that ends with the transaction."""
+
+    class Meta(Internal.Meta):
+        db_table = "moul_lock"
+
+
+class Pause(Internal):
+    """A paused queue, or with `worker`, one paused worker in it."""
+
+    gate = NameField(primary_key=True, max_length=40)
+    queue = NameField(max_length=100)
+    worker = NameField(max_length=190, null=True)
+    paused_at = MomentField()
+
+    class Meta(Internal.Meta):
+        db_table = "moul_pause"
+
+
+class Node(Internal):
+    """A process that runs jobs. They are its own until `lease_ends`, on the database's clock."""
+
+    id = NameField(primary_key=True, max_length=64)
+    host = NameField(max_length=255)
+    pid = models.IntegerField(null=True)
+    concurrency = models.IntegerField()
+    started_at = MomentField()
+    lease_ends = models.FloatField()
+    queues = JSONTextField(help_text="Names and caps; empty for every queue.")
+    workers = JSONTextField(help_text="Names and signature checksums.")
+
+    class Meta(Internal.Meta):
+        db_table = "moul_node"
+
+    def serves(self, queue: str) -> bool:
+        return not self.queues or queue in self.queues
+
+
+class Tick(Internal):
+    """A schedule's latest tick, in seconds since 1970, and the last job that it enqueued."""
+
+    schedule = NameField(primary_key=True, max_length=32)
+    latest = models.FloatField()
+    job_id = NameField(max_length=64, null=True)
+
+    class Meta(Internal.Meta):
+        db_table = "moul_tick"
+
+
+class Total(Internal):
+    """A worker's attempts in one minute since 1970; minute 0 holds them for all time."""
+
+    minute = models.IntegerField()
+    queue = NameField(max_length=100)
+    worker = NameField(max_length=190)
+    completed = models.BigIntegerField()
+    failed = models.BigIntegerField()
+    run_seconds = models.FloatField()
+    wait_seconds = models.FloatField()
+
+    class Meta(Internal.Meta):
+        db_table = "moul_total"
+        constraints = [
+            models.UniqueConstraint(name="moul_total_once", fields=["minute", "queue", "worker"])
+        ]
