@@ -34,7 +34,7 @@ def _simplify(value: object) -> object:
     raise TypeError(f"a {type(value).__name__}; pass plain data")
 
 
-def _revive(kind: type, value: Any) -> object:
+def _revive(kind: Any, value: Any) -> object:
     if issubclass(kind, date):
         return kind.fromisoformat(value)
     return value if kind is object else kind(value)
