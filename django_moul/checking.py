@@ -18,13 +18,23 @@ Check = Callable[[Any], Any]
 
 LONGEST = timedelta(days=36500).total_seconds()
 
+_IN_CELERY = {
+    "autoretry_for": "retry_on",
+    "countdown": "delay",
+    "eta": "scheduled_at",
+    "max_retries": "max_attempts",
+    "soft_time_limit": "timeout",
+    "time_limit": "timeout",
+}
+
 
 def clean(given: Mapping[str, Any], checks: Mapping[str, Check], kind: str) -> dict[str, Any]:
     """Check each value by its name. None stands for the default, and is left out."""
     cleaned = {}
     for name, value in given.items():
         if name not in checks:
-            raise InvalidJob(f"Unknown {kind} {reprlib.repr(name)}.{hint(name, checks)}", name)
+            nearest = hint(_IN_CELERY.get(name, name), checks)
+            raise InvalidJob(f"Unknown {kind} {reprlib.repr(name)}.{nearest}", name)
         if value is not None:
             try:
                 cleaned[name] = checks[name](value)

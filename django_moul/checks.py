@@ -21,10 +21,21 @@ def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
     return list(_problems())
 
 
+def is_missing(module: str) -> bool:
+    try:
+        return not find_spec(module)
+    except ModuleNotFoundError:
+        return True
+
+
 def _problems() -> Iterator[checks.CheckMessage]:
     settings = conf.parse()
     for problem in settings.problems:
         yield checks.Error(problem, id="django_moul.E001")
+    for module in filter(is_missing, settings.imports):
+        yield checks.Error(
+            f"MOUL['IMPORTS']: no module is named {module!r}.", id="django_moul.E002"
+        )
     for path in settings.middleware:
         try:
             import_string(path)

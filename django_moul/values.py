@@ -4,10 +4,11 @@ import dataclasses
 import json
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date, datetime
 from pathlib import PurePath
-from typing import Any
+from types import GenericAlias
+from typing import Any, get_args, get_origin
 
 import msgspec
 from django.db.models import Model, QuerySet
@@ -112,6 +113,8 @@ class Codec:
     """Carries values of one annotation. One that msgspec cannot build means plain JSON."""
 
     def __init__(self, annotation: object = Any) -> None:
+        if get_origin(annotation) is Iterable:
+            annotation = GenericAlias(list, get_args(annotation))
         try:
             msgspec.json.schema(annotation, schema_hook=_describe)
             decoder = msgspec.json.Decoder(annotation, dec_hook=_revive)
@@ -150,5 +153,5 @@ def _compare(sent: Any, arrived: Any) -> None:
     elif sent != arrived:
         raise ValueError(
             f"holds {reprlib.repr(sent)}, which would arrive as {reprlib.repr(arrived)}; "
-            "annotate its real type, or pass plain data"
+            "annotate the type that you pass, or pass the type that you annotate"
         )

@@ -59,7 +59,7 @@ def _begin(attempt: Attempt) -> Callable[[], Any] | Outcome:
     CURRENT.set(attempt)
     if not (handler := attempt.handler):
         return attempt.unfit(
-            CannotRun(f"No worker named {attempt.worker!r} is declared on this node.")
+            CannotRun(f"No worker named {attempt.worker!r} is declared here; see MOUL['IMPORTS'].")
         )
     try:
         arguments = handler.arguments

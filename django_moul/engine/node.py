@@ -57,7 +57,10 @@ class Node:
         loop.set_default_executor(self.lender.default)
         for number in STOP_SIGNALS:
             loop.add_signal_handler(number, self._stop)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        unblock = partial(signal.pthread_sigmask, signal.SIG_SETMASK, [])
+        block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, STOP_SIGNALS)
+        os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=_restore_signals)
+        unblock()
         async with ThreadSensitiveContext(executor=self.lender.sensitive):
             await runtime.with_task_group(self._serve)
 
@@ -147,3 +150,11 @@ class Node:
         """A job whose thread still runs may be recorded only when this process is gone."""
         self._interrupt_all()
         self.leave([attempt.abandoned() for attempt in self.dispatcher.held.copy().values()])
+
+
+def _restore_signals() -> None:
+    """In a handler's fork. Otherwise terminating it would not end it, and would stop the node."""
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])

@@ -5,10 +5,9 @@ from typing import Any, Unpack
 
 from asgiref.sync import sync_to_async
 
-from django_moul import checking
+from django_moul import checking, models
 from django_moul.jobs import registry, submit
 from django_moul.jobs.worker import Worker
-from django_moul.models import Job
 from django_moul.options import JobOptions
 
 
@@ -22,7 +21,7 @@ def enqueue(
     worker: Worker[..., Any] | str,
     args: Mapping[str, Any] | None = None,
     **given: Unpack[JobOptions],
-) -> Job:
+) -> "models.Job":
     """Enqueue a job for a worker or its name, with arguments by parameter name."""
     named = checking.clean({"args": args}, {"args": checking.mapping}, "option").get("args", {})
     found = resolve(worker)
@@ -33,5 +32,5 @@ async def aenqueue(
     worker: Worker[..., Any] | str,
     args: Mapping[str, Any] | None = None,
     **given: Unpack[JobOptions],
-) -> Job:
+) -> "models.Job":
     return await sync_to_async(enqueue)(worker, args, **given)

@@ -16,11 +16,10 @@ from cronsim import CronSim, CronSimError
 from django.conf import settings
 from django.db import Error
 
-from django_moul import checking
+from django_moul import checking, models
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs import submit
 from django_moul.jobs.worker import Worker
-from django_moul.models import Job
 from django_moul.options import Duration
 from django_moul.store import ticks
 from django_moul.store.databases import database
@@ -85,7 +84,7 @@ class Schedule:
         # From inside a repeated hour, cron's next time can lie in the past.
         return (tick for tick in found if tick > after)
 
-    def enqueue(self) -> Job:
+    def enqueue(self) -> "models.Job":
         return submit.one(self.worker.prepare_named(self.args))
 
 

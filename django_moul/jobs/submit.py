@@ -5,9 +5,8 @@ from contextlib import nullcontext
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from django_moul import conf, signals
+from django_moul import conf, models, signals
 from django_moul.exceptions import DuplicateJob, InvalidJob
-from django_moul.models import Job
 from django_moul.store import workflows
 from django_moul.store.databases import BATCH, Database, batches, database
 from django_moul.store.insert import Batch, Prepared
@@ -15,7 +14,7 @@ from django_moul.store.insert import Batch, Prepared
 BATCH_BYTES = 2**23
 
 
-def one(prepared: Prepared) -> Job:
+def one(prepared: Prepared) -> "models.Job":
     batch = Batch(db := database(), [prepared], {})
     if _must_wait_for_default(db):
         _Deferred(db, [batch]).register()
@@ -24,7 +23,7 @@ def one(prepared: Prepared) -> Job:
         batch.store()
         job = batch.first()
     if signals.job_enqueued.receivers and not batch.merged:
-        signals.job_enqueued.send_robust(Job, job=job)
+        signals.job_enqueued.send_robust(models.Job, job=job)
     if _drain_if_eager():
         job.refresh_from_db()
     return job
@@ -48,8 +47,8 @@ def _store(db: Database, all_batches: Iterable[Batch], *, is_late: bool = False)
             if signals.job_enqueued.receivers:
                 new += [row["id"] for row in batch.rows if row["id"] not in batch.merged]
     for some in batches(new):
-        for job in Job.objects.filter(pk__in=some).order_by("sequence"):
-            signals.job_enqueued.send_robust(Job, job=job)
+        for job in models.Job.objects.filter(pk__in=some).order_by("sequence"):
+            signals.job_enqueued.send_robust(models.Job, job=job)
     _drain_if_eager()
     return ids
 

@@ -10,11 +10,10 @@ from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack, ove
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
 
-from django_moul import checking, conf, options, values
+from django_moul import checking, conf, models, options, values
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs import keys, registry, submit
 from django_moul.jobs.arguments import Arguments
-from django_moul.models import Job
 from django_moul.options import JobOptions, WorkerOptions
 from django_moul.store.insert import Prepared, Template
 from django_moul.store.limits import Limit
@@ -91,10 +90,10 @@ class Worker(Generic[P, R]):
             variant.options.pop("scheduled_at", None)
         return variant
 
-    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
+    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> "models.Job":
         return submit.one(self.prepare(*args, **kwargs))
 
-    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
+    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> "models.Job":
         return await sync_to_async(submit.one)(self.prepare(*args, **kwargs))
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared:

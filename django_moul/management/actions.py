@@ -41,6 +41,16 @@ def retry(command: BaseCommand, given: Namespace) -> None:
     if left_out:
         jobs = counted(left_out, "job")
         command.stdout.write(f"Left out {jobs} that someone cancelled; see --include-cancelled.")
+    if not given.ids:
+        note_retrying(command, given)
+    for held in Pause.objects.filter(queue=given.queue):
+        if not (held.worker and given.worker) or held.worker == given.worker:
+            command.stdout.write(f"Still paused: {_subject(held.queue, held.worker)}.")
+
+
+def note_retrying(command: BaseCommand, given: Namespace) -> None:
+    if count := selected(given).filter(state="retryable").count():
+        command.stdout.write(f"Not counted: {counted(count, 'job')} still retrying; see status.")
 
 
 def cancel(command: BaseCommand, given: Namespace) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 from django.db.models import Count, Max
 
-from django_moul.management.actions import selected
+from django_moul.management.actions import note_retrying, selected
 from django_moul.management.terminal import counted, span, table
 from django_moul.models import Job, Node
 from django_moul.store import status as figures
@@ -41,7 +41,8 @@ def list_failed(command: BaseCommand, given: Namespace) -> None:
         write(text.partition("\n")[2] if causes else text)
         causes.update(map(itemgetter(1, 2, 6), batch))
     if not causes:
-        return write("No failed jobs match.")
+        write("No failed jobs match.")
+        return note_retrying(command, given)
     # Last, so that it is what stays on the screen after a long list.
     groups = [(count, *cause) for cause, count in causes.most_common()]
     write(f"\n{counted(causes.total(), 'failed job')}, by cause:")

@@ -1,15 +1,7 @@
-from django_moul.models.internal import (
-    Dependency,
-    Lock,
-    Node,
-    Pause,
-    RateUse,
-    Recheck,
-    Step,
-    Tick,
-    Total,
-)
-from django_moul.models.job import DeadLetter, Job, JobQuerySet, Overview, Progress, State, alias
+"""The tables, imported on first use: `@worker` has to work before Django can load models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __all__ = [
     "DeadLetter",
@@ -29,3 +21,34 @@ __all__ = [
     "Total",
     "alias",
 ]
+
+if TYPE_CHECKING:
+    from django_moul.models.internal import (
+        Dependency,
+        Lock,
+        Node,
+        Pause,
+        RateUse,
+        Recheck,
+        Step,
+        Tick,
+        Total,
+    )
+    from django_moul.models.job import (
+        DeadLetter,
+        Job,
+        JobQuerySet,
+        Overview,
+        Progress,
+        State,
+        alias,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        for module in ("job", "internal"):
+            found = vars(import_module(f"{__name__}.{module}"))
+            globals().update({name: found[name] for name in __all__ if name in found})
+        return globals()[name]

@@ -9,8 +9,7 @@ from typing import Any, Literal
 from django.dispatch import Signal
 from msgspec import Struct
 
-from django_moul import signals, values
-from django_moul.models import Job
+from django_moul import models, signals, values
 from django_moul.store.databases import Database
 from django_moul.store.failures import Failure
 
@@ -132,5 +131,5 @@ def recheck(
 
 def announce(db: Database, signal: Signal, ids: list[str]) -> None:
     if ids and signal.receivers:
-        for job in Job.objects.filter(pk__in=ids):
-            db.afterwards(partial(signal.send_robust, Job, job=job))
+        for job in models.Job.objects.filter(pk__in=ids):
+            db.afterwards(partial(signal.send_robust, models.Job, job=job))

@@ -9,7 +9,8 @@ from msgspec import Struct
 MAX_MESSAGE = 2_000
 MAX_TRACEBACK = 10_000
 
-_PARTICULARS = re.compile(r"[^\s'\"(\[=]*[\d@][^\s'\",)\]]*")
+_STATUS = r"(?:^ |\b(?:HTTP|status|code|errno|error)[\s:=_'\"]+)\d{1,3}\b"
+_PARTICULARS = re.compile(rf"({_STATUS})|[^\s'\"(\[=]*[\d@][^\s'\",)\]]*", re.IGNORECASE)
 
 
 class Failure(Struct, frozen=True):
@@ -35,9 +36,14 @@ class Failure(Struct, frozen=True):
 
     @property
     def cause(self) -> str:
-        """The line without ids, numbers or addresses, so that like failures fall together."""
+        """The line without ids, numbers or addresses, so that like failures fall together.
+
+        A status code stays, since a 503 and a 404 call for different things.
+        """
         name, colon, message = self.line.partition(":")
-        return (name + colon + _PARTICULARS.sub("…", message))[:190].rstrip()
+        return (name + colon + _PARTICULARS.sub(lambda match: match[1] or "…", message))[
+            :190
+        ].rstrip()
 
 
 def _format(error: BaseException) -> str:

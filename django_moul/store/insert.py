@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime, timedelta
+from functools import cache
 from itertools import count, product
 from operator import itemgetter
 from typing import Any
@@ -13,16 +14,13 @@ from django.db import IntegrityError, transaction
 from django.db.models.base import ModelState
 from msgspec import Struct
 
-from django_moul import values, wake
+from django_moul import models, values, wake
 from django_moul.exceptions import DuplicateJob
 from django_moul.fields import as_django_time
-from django_moul.models import Job
 from django_moul.store import changes, unique, workflows
 from django_moul.store.databases import Database
 
 _PAIRS = ["".join(pair) for pair in product("0123456789ABCDEFGHJKMNPQRSTVWXYZ", repeat=2)]
-_BLANK: dict[str, Any] = {field.attname: None for field in Job._meta.concrete_fields}
-_BLANK |= {"attempt": 0, "watched": False}
 _last_sequence = 0
 
 
@@ -148,20 +146,26 @@ class Batch:
         return bool(taken)
 
     def _stored_ids(self) -> set[str]:
-        return set(Job.objects.filter(pk__in=self.given_ids).values_list("id", flat=True))
+        return set(models.Job.objects.filter(pk__in=self.given_ids).values_list("id", flat=True))
 
-    def first(self) -> Job:
+    def first(self) -> "models.Job":
         """The job as it was stored, without the cost of reading it back or of `Model.__init__`."""
         if self.merged:
-            return Job.objects.get(pk=self.ids[0])
-        job = Job.__new__(Job)
-        job.__dict__ = fields = {**_BLANK, **self.rows[0], "_state": ModelState()}
+            return models.Job.objects.get(pk=self.ids[0])
+        job = models.Job.__new__(models.Job)
+        job.__dict__ = fields = {**_blank(), **self.rows[0], "_state": ModelState()}
         for name in ("args", "tags", "meta", "errors"):
             fields[name] = values.loads(fields[name])
         for name in ("inserted_at", "scheduled_at", "expires_at"):
             fields[name] = fields[name] and as_django_time(self.db.moment(fields[name]))
         job._state.adding, job._state.db = False, self.db.connection.alias
         return job
+
+
+@cache
+def _blank() -> dict[str, Any]:
+    fields: dict[str, Any] = {field.attname: None for field in models.Job._meta.concrete_fields}
+    return fields | {"attempt": 0, "watched": False}
 
 
 def _insert(db: Database, rows: list[dict[str, Any]]) -> None:

@@ -1,8 +1,7 @@
 """Paused queues and workers."""
 
-from django_moul import checking, options
+from django_moul import checking, models, options
 from django_moul.fields import as_django_time
-from django_moul.models import Pause
 from django_moul.store import changes, limits
 from django_moul.store.databases import Database, database
 
@@ -16,7 +15,7 @@ def pause(queue: str, worker: str | None = None) -> bool:
     db = database()
     with db.transaction():
         fields = {"queue": queue, "worker": worker, "paused_at": as_django_time(changes.now())}
-        _, created = Pause.objects.get_or_create(gate=gate(queue, worker), defaults=fields)
+        _, created = models.Pause.objects.get_or_create(gate=gate(queue, worker), defaults=fields)
         db.wake()
     return created
 
@@ -26,7 +25,7 @@ def resume(queue: str, worker: str | None = None) -> bool:
     checking.clean({"queue": queue or "", "worker": worker}, _CHECKS, "option")
     db = database()
     with db.transaction():
-        deleted, _ = Pause.objects.filter(gate=gate(queue, worker)).delete()
+        deleted, _ = models.Pause.objects.filter(gate=gate(queue, worker)).delete()
         changes.recheck(db, "gate", [gate(queue, worker)])
     return bool(deleted)
 

@@ -8,8 +8,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 
+from django_moul import models
 from django_moul.fields import as_django_time
-from django_moul.models import Node, Total
 from django_moul.store import pauses
 from django_moul.store.databases import Database, database
 
@@ -82,7 +82,9 @@ class Trouble:
 def status() -> Status:
     """The live nodes, and each queue that has jobs or a pause, or has run a job in the last day."""
     db, now = database(), time.time()
-    nodes = list(Node.objects.filter(lease_ends__gt=db.clock()).defer("workers").order_by("id"))
+    nodes = list(
+        models.Node.objects.filter(lease_ends__gt=db.clock()).defer("workers").order_by("id")
+    )
     paused = pauses.paused(db)
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     waits: dict[str, float] = defaultdict(float)
@@ -93,7 +95,9 @@ def status() -> Status:
             counts[queue][state] = count
             if due:  # With no node to make them available, due jobs stay in the other states.
                 waits[queue] = max(waits[queue], now - db.moment(due).timestamp())
-    recent = Total.objects.filter(minute__gt=now // 60 - _DAY).values_list("queue", flat=True)
+    recent = models.Total.objects.filter(minute__gt=now // 60 - _DAY).values_list(
+        "queue", flat=True
+    )
     names = {*counts, *paused, *recent.distinct()}.union(*(node.queues for node in nodes))
     queues = [
         QueueStatus(
@@ -156,7 +160,7 @@ def _jobs(state: str, index: str = "") -> str:
     return f"moul_job BY {index or _INDEXES[state]} WHERE state = '{state}'"
 
 
-def _describe(db: Database, nodes: list[Node]) -> list[NodeStatus]:
+def _describe(db: Database, nodes: "list[models.Node]") -> list[NodeStatus]:
     running: dict[str, dict[str, int]] = defaultdict(dict)
     for node, worker, count in db.rows(
         f"""SELECT attempted_by, worker, COUNT(*) FROM {_jobs("executing")}

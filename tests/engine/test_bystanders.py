@@ -1,5 +1,7 @@
 """One job's trouble is no other job's."""
 
+import multiprocessing
+import signal
 import time
 from contextlib import nullcontext
 from itertools import count
@@ -55,6 +57,25 @@ def test_an_atomic_job_is_not_timed_while_it_waits_for_the_write_lock(site):
     enqueue_many(slow_write.prepare() for _ in range(7))
     site.burst()
     assert Job.objects.filter(state="completed").count() == 7
+
+
+@worker
+def terminate_a_fork():
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+    child.start()
+    child.terminate()
+    child.join(20)
+    return child.exitcode
+
+
+def test_terminating_a_handlers_fork_ends_it_and_not_the_node(site):
+    bystander = hold.enqueue()
+    site.worker(MOUL={"SHUTDOWN_GRACE": 0})
+    until(lambda: happened("holding"))
+    assert [terminate_a_fork.enqueue().get_result(30) for _ in range(3)] == [-signal.SIGTERM] * 3
+    record("go")
+    reaches(bystander, "completed")
+    assert len({event.pid for event in happened("holding")}) == 1
 
 
 def tenant(job):

@@ -1,4 +1,5 @@
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -70,6 +71,7 @@ def nested(depth):
         (dict[int, str], {2: "b", 1: "a"}),
         (tuple[int, str], (1, "a")),
         (set[int], {1}),
+        (Iterable[UUID], [UUID(int=7)]),
         (list[Line], [Line(Decimal("2.50"), date(2030, 1, 1))]),
         (dict[str, list[Path]] | None, {"a": [Path("b")]}),
         (Any, {"z": 1.0, "a": [10**30, 1e300, -0.0], "": None}),

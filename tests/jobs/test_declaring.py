@@ -1,4 +1,6 @@
 import functools
+import subprocess
+import sys
 
 import pytest
 from django.core.management import call_command
@@ -36,6 +38,22 @@ def test_two_workers_cannot_share_a_name(options):
 
         @worker(**options)
         def other(): ...
+
+
+def test_workers_can_be_declared_before_django_is_set_up():
+    code = "from django_moul import *\n@worker(unique=True)\ndef early(): return 7\nprint(early())"
+    assert subprocess.check_output([sys.executable, "-c", code], env={}) == b"7\n"
+
+
+def test_only_our_own_tasks_modules_are_imported(site, tmp_path):
+    sources = {"ours": "import django_moul; print('found')", "theirs": "import not_installed"}
+    for app, source in sources.items():
+        (tmp_path / app).mkdir()
+        (tmp_path / app / "tasks.py").write_text(source)
+    apps = ["django_moul", *sources]
+    code = "import django; django.setup()"
+    process = site.python("-c", code, env={"PYTHONPATH": str(tmp_path)}, INSTALLED_APPS=apps)
+    assert (process.wait(30), process.output) == (0, "found\n")
 
 
 async def coroutine(): ...
@@ -81,6 +99,7 @@ def test_an_async_function_behind_a_sync_decorator_is_awaited(db):
         ({"DATABASE": "jobs"}, "an alias in DATABASES"),
         ({"DEFAULTS": {"max_attemps": 3}}, "Did you mean 'max_attempts'"),
         ({"IMPORTS": "shop.jobs"}, "IMPORTS must be a list"),
+        ({"IMPORTS": ["tests.app.wrokers"]}, "no module is named 'tests.app.wrokers'"),
         ({"MIDDLEWARE": ["shop.nowhere"]}, "No module named 'shop'"),
         ({"API_WORKERS": ["SendEmail"]}, "unknown worker 'SendEmail'"),
         ([], "MOUL must be a dict"),

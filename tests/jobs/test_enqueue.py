@@ -59,6 +59,7 @@ def test_the_later_way_to_say_when_wins():
     ("options", "why"),
     [
         ({"Priority": 1}, "Unknown option 'Priority'. Did you mean 'priority'"),
+        ({"eta": 1}, "Did you mean 'scheduled_at'"),
         ({"priority": "1"}, "priority must be a whole number"),
         ({"priority": 2**31}, "priority must be a whole number"),
         ({"max_attempts": 0}, "max_attempts must be a whole number from 1"),

@@ -68,6 +68,20 @@ def test_cancel_discards_what_is_not_running_and_marks_what_is():
     assert not Job.objects.get(pk="completed").cancel()
 
 
+def test_causes_ignore_particulars_but_not_status_codes():
+    for message in (
+        "order 17 for a@example.com: HTTP 503",
+        "order 204 for b@example.com: HTTP 503",
+        "404 Client Error for /orders/9",
+    ):
+        fail.using(max_attempts=1).enqueue(message)
+    drain(raise_errors=False)
+    assert set(Job.objects.values_list("cause", flat=True)) == {
+        "ValueError: order … for … HTTP 503",
+        "ValueError: 404 Client Error for …",
+    }
+
+
 def test_a_running_job_is_never_deleted(site):
     job, _ = hold.enqueue(), echo.using(delay=60).enqueue()
     site.worker()

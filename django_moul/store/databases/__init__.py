@@ -7,7 +7,7 @@ from typing import Any
 
 from django.db import connections
 
-from django_moul.models import alias
+from django_moul import models
 from django_moul.store.databases.base import BATCH, Database, Sql, batches
 from django_moul.store.databases.sqlite import SQLite
 
@@ -28,13 +28,13 @@ VENDORS = {"sqlite": "SQLite", "postgresql": "PostgreSQL", "mysql": "MySQL"}
 
 def database() -> Database:
     """The connection that the calling code uses too, so that work joins its transaction."""
-    connection = connections[alias()]
+    connection = connections[models.alias()]
     return _dialect(connection.vendor)(connection)
 
 
 def dedicated() -> Database:
     """Give one of the engine's threads a connection of its own: outside any pool, and tuned."""
-    connection = connections.create_connection(alias())
+    connection = connections.create_connection(models.alias())
     connection.settings_dict = deepcopy(connection.settings_dict) | {"AUTOCOMMIT": True}
     connections[connection.alias] = connection
     db = _dialect(connection.vendor)(connection)
@@ -42,9 +42,9 @@ def dedicated() -> Database:
     return db
 
 
-def set_up(connection: Any) -> None:
+def set_up(connection: Any, **kwargs: object) -> None:
     """Adjust any new connection of the project's that shares the jobs' database."""
-    if connection.vendor == "sqlite" and connection.alias == alias():
+    if connection.vendor == "sqlite" and connection.alias == models.alias():
         SQLite(connection).set_up()
 
 
