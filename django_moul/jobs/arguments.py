@@ -6,7 +6,7 @@ import typing
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,13 +24,9 @@ _codec = lru_cache(maxsize=256)(values.Codec)
 if sys.version_info >= (3, 14):
     from annotationlib import Format
 
-    _LAZY = {"annotation_format": Format.FORWARDREF}
+    signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
 else:
-    _LAZY: dict[str, Any] = {}
-
-
-def signature(function: Callable[..., Any]) -> inspect.Signature:
-    return inspect.signature(function, **_LAZY)
+    signature = inspect.signature
 
 
 class Arguments:
