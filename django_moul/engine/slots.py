@@ -23,6 +23,10 @@ from django_moul.store.outcomes import Ending, Outcome
 
 logger = logging.getLogger("django_moul")
 
+# Async jobs between pauses for the dispatcher. A busy loop frees the GIL too briefly for another
+# thread to take it, and too often for the interpreter to force a switch.
+RUN = 50
+
 
 class Slots:
     def __init__(self, size: int, group: TaskGroup, lender: Lender) -> None:
@@ -125,6 +129,8 @@ class Slots:
             await protect_from_cancel(partial(asyncio.gather, *calls, return_exceptions=True))
         attempt.outcome = outcome
         self._finish(attempt)
+        if len(self.waiting) % RUN == RUN - 1:
+            time.sleep(0)
         if (following := self._take()) and following.is_async:
             self._spawn(following)
         else:
