@@ -10,7 +10,15 @@ trial, started, finished = current(), stamps("started"), stamps("finished")
 extra = {"padding": "x" * trial.padding} if trial.padding else {}
 
 if trial.body == "orm":
+    from django.db import close_old_connections
+
     from benchmarks.models import Order
+
+
+def write(number: int) -> None:
+    Order.objects.create(number=number)
+    if trial.peer != "moul" and not trial.tuned:
+        close_old_connections()  # As moul does, and as Django does after a request.
 
 
 def fail(number: int) -> None:
@@ -25,7 +33,7 @@ def hang_once(number: int) -> None:
 
 SYNC_BODIES = {
     "empty": None,
-    "orm": lambda number: Order.objects.create(number=number),
+    "orm": write,
     "wait_10ms": lambda number: time.sleep(0.01),
     "compute": lambda number: sum(n * n for n in range(100_000)),
     "mixed": lambda number: number % 100 or time.sleep(0.05),

@@ -60,6 +60,9 @@ def on_main_databases(*names: str) -> Callable[[Entrant], bool]:
 EVERYONE = but("moul tuned")
 DEFAULTS = among("moul", "huey", "honker", "django-tasks-db", "pgqueuer", "procrastinate", "celery")
 BEST = on_main_databases("moul", "huey tuned", "pgqueuer tuned")
+BEST_BOTH_WAYS = on_main_databases(
+    "moul", "moul tuned", "huey", "huey tuned", "pgqueuer", "pgqueuer tuned"
+)
 BEST_BUT_HUEY = on_main_databases("moul", "pgqueuer tuned")
 TUNED_FOR_DRAINING = ("pgqueuer tuned", "procrastinate tuned")  # Otherwise as at their defaults.
 OURS = on_main_databases("moul")
@@ -87,7 +90,7 @@ CASES = {
     "latency": Case("latency", but("moul tuned", "moul-tasks", *TUNED_FOR_DRAINING), jobs=100),
     "commit-latency": Case("commit_latency", among("moul"), jobs=200),
     "crash": Case("crash", DEFAULTS, jobs=1, handler="sync", body="hang_once"),
-    "orm-write": workload(4_000, lambda each: BEST(each) or among("moul tuned")(each), body="orm"),
+    "orm-write": workload(4_000, BEST_BOTH_WAYS, body="orm"),
     "io-10ms": workload(6_000, body="wait_10ms", concurrency=100),
     "io-10ms-async": workload(15_000, body="wait_10ms", concurrency=1000, handler="async"),
     "burst-100ms": Case(
