@@ -70,13 +70,14 @@ class SQLite(Database):
         # Deferred transactions that read and then write fail at once beside a busy node.
         if not connection.transaction_mode and not connection.settings_dict["ATOMIC_REQUESTS"]:
             connection.transaction_mode = "IMMEDIATE"
+        pragmas = {"wal_autocheckpoint": BACKSTOP_PAGES, "journal_size_limit": CHECKPOINT_BYTES}
         # Waiters poll for the lock, so among many an unlucky one outlasts the usual five seconds.
-        if "timeout" not in connection.settings_dict["OPTIONS"] and not _chose(connection, "busy_"):
-            connection.connection.execute("PRAGMA busy_timeout=30000")
-        if not _chose(connection, "wal_autocheckpoint"):
-            connection.connection.execute(f"PRAGMA wal_autocheckpoint={BACKSTOP_PAGES}")
-        if not _chose(connection, "journal_size_limit"):
-            connection.connection.execute(f"PRAGMA journal_size_limit={CHECKPOINT_BYTES}")
+        if "timeout" not in connection.settings_dict["OPTIONS"]:
+            pragmas["busy_timeout"] = 30_000
+        ours = [
+            f"PRAGMA {name}={to}" for name, to in pragmas.items() if not _chose(connection, name)
+        ]
+        connection.connection.executescript(";".join(ours))
         if _announce_writes not in connection.execute_wrappers:
             connection.execute_wrappers.insert(0, _announce_writes)
 
