@@ -3,7 +3,7 @@
 from typing import Any
 
 from django_moul.store import changes, workflows
-from django_moul.store.databases import Database
+from django_moul.store.databases import Database, batches
 
 Columns = dict[str, Any]  # Times are as `Database.adapt` spells them, which sorts.
 
@@ -42,7 +42,9 @@ def absorb_twins(db: Database, starting: dict[str, str]) -> None:
 
 
 def _lock_unstarted(db: Database, keys: list[str]) -> list[tuple[changes.Row, Columns]]:
-    ids = db.column("SELECT id FROM moul_job BY moul_unique WHERE unique_key IN ?", keys)
+    # For a longer list MySQL trusts its statistics, in which one key, NULL, fills the table.
+    sql = "SELECT id FROM moul_job BY moul_unique WHERE unique_key IN ?"
+    ids = [job_id for some in batches(keys, 150) for job_id in db.column(sql, some)]
     rows = changes.lock(db, ids, "SKIP LOCKED") if ids else []
     if not (unstarted := {row.id: row for row in rows if row.state in changes.UNSTARTED}):
         return []

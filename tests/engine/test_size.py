@@ -10,7 +10,7 @@ import pytest
 from django.db import connection, connections
 from django.utils import timezone
 
-from django_moul import enqueue_many, worker
+from django_moul import Limit, enqueue_many, worker
 from django_moul.models import Job
 from django_moul.store import due, nodes
 from django_moul.store.claim import claim
@@ -27,6 +27,16 @@ ROWS = int(os.environ.get("MOUL_TEST_ROWS", 5000))
 
 @worker
 def noop():
+    pass
+
+
+@worker(unique=True)
+def once(key):
+    pass
+
+
+@worker(limit=Limit(running=1, key="{key}"))
+def keyed(key):
     pass
 
 
@@ -64,20 +74,13 @@ def meter(db):
             yield lambda: db.column(sql)[0]
 
 
-def work_of_a_round():
-    """What a node and its supervisor do over and over, on a connection such as theirs."""
-
+def work_of(act, connect=dedicated):
     def measure():
-        db = dedicated()
+        db = connect()
         try:
             with meter(db) as read:
                 before = read()
-                due.outlook(db), due.queues(db), due.stage(db)
-                jobs = claim(db, "node", "default", 10, 0, {noop.name: noop}, set()).jobs
-                assert len(jobs) == len(nodes.claims(db, "node")) == 10
-                nodes.seconds_left(db), nodes.withdrawn(db, jobs)
-                failed = Outcome(jobs.pop(), Ending.FAILED, failure=Failure("E", ""), delay=999)
-                settle(db, [failed, *(Outcome(job, Ending.COMPLETED) for job in jobs)])
+                act(db)
                 return read() - before
         finally:
             connections.close_all()
@@ -86,11 +89,21 @@ def work_of_a_round():
         return thread.submit(measure).result()
 
 
+def a_round(db):
+    """What a node and its supervisor do over and over."""
+    due.outlook(db), due.queues(db), due.stage(db)
+    jobs = claim(db, "node", "default", 10, 0, {noop.name: noop}, set()).jobs
+    assert len(jobs) == len(nodes.claims(db, "node")) == 10
+    nodes.seconds_left(db), nodes.withdrawn(db, jobs)
+    failed = Outcome(jobs.pop(), Ending.FAILED, failure=Failure("E", ""), delay=999)
+    settle(db, [failed, *(Outcome(job, Ending.COMPLETED) for job in jobs)])
+
+
 @pytest.mark.parametrize("statistics", ["of a small table", "of a drained queue", "fresh"])
 def test_a_round_costs_the_same_on_a_full_table(transactional_db, statistics):
     add(10)
     analyse()
-    small = work_of_a_round()
+    small = work_of(a_round)
     add_completed(ROWS)
     if statistics == "of a drained queue":
         analyse()
@@ -99,8 +112,23 @@ def test_a_round_costs_the_same_on_a_full_table(transactional_db, statistics):
     add(ROWS, queue="other")
     if statistics == "fresh":
         analyse()
-    work_of_a_round()  # This one steps over the index entries of the rows that we moved.
-    assert 0 < work_of_a_round() < 2 * small + 100
+    work_of(a_round)  # This one steps over the index entries of the rows that we moved.
+    assert 0 < work_of(a_round) < 2 * small + 100
+
+
+@pytest.mark.parametrize("handler", [once, keyed], ids=["unique", "limited"])
+def test_hundreds_of_keys_cost_the_same_among_jobs_that_have_none(transactional_db, handler):
+    def add_keyed(db):
+        enqueue_many(map(handler.prepare, range(300)))
+
+    def take(db):
+        assert len(claim(db, "node", "default", 300, 0, {handler.name: handler}, set()).jobs) == 300
+
+    small = work_of(add_keyed, database) + work_of(take)
+    Job.objects.update(state="completed", gate=None)
+    add_completed(2 * ROWS)
+    analyse()
+    assert work_of(add_keyed, database) + work_of(take) < small + ROWS
 
 
 def test_jobs_fall_due_in_bounded_batches(transactional_db):
@@ -145,7 +173,7 @@ def test_work_goes_on_under_an_old_snapshot_and_costs_no_more_after_it(site, ser
     import psycopg
 
     add(10)
-    small = work_of_a_round()
+    small = work_of(a_round)
     with psycopg.connect(server_url) as report:
         report.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
         report.execute("SELECT COUNT(*) FROM moul_job")
@@ -154,5 +182,5 @@ def test_work_goes_on_under_an_old_snapshot_and_costs_no_more_after_it(site, ser
         until(lambda: Job.objects.filter(state="completed").count() >= ROWS + 9, 100)
         process.stop()
     add(20)
-    work_of_a_round()
-    assert work_of_a_round() < 2 * small + 100
+    work_of(a_round)
+    assert work_of(a_round) < 2 * small + 100

@@ -23,6 +23,7 @@ WRITES = ("BEGIN", "INSER", "UPDAT", "DELET")
 
 class SQLite(Database):
     spellings = {
+        "moul_job BY PRIMARY": "moul_job BY sqlite_autoindex_moul_job_1",
         " BY PRIMARY|SKIP LOCKED|FOR UPDATE|FOR DELETE": "",
         r"(?<!ORDER)(?<!GROUP) BY (\w+)": r" INDEXED BY \1",
         r"IN \?": "IN (SELECT value FROM json_each(?))",
