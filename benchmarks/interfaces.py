@@ -74,9 +74,9 @@ def fill(rows: int) -> None:
     dead = {"state": "discarded", "discarded_at": now, "error": "OSError", "cause": "OSError"}
     Job.objects.filter(state="available").update(**dead)
     enqueue_many(plain.using(queue="big", delay=86400).prepare(n) for n in range(rows // 10))
-    if sql := {"postgresql": "VACUUM ANALYZE", "mysql": "ANALYZE TABLE moul_job"}.get(
-        connection.vendor
-    ):
+    # A server would soon clear away the row versions that these updates left.
+    tidy = {"postgresql": "VACUUM ANALYZE", "mysql": "OPTIMIZE TABLE moul_job"}
+    if sql := tidy.get(connection.vendor):
         connection.cursor().execute(sql)
 
 

@@ -109,7 +109,10 @@ def cpu_seconds(processes: list[psutil.Process]) -> float:
 
 
 def megabytes(processes: list[psutil.Process]) -> float:
-    return sum(process.memory_info().rss for process in processes) / 2**20
+    """Resident memory, less the clock readings, which are the benchmark's own."""
+    readings = {str(trial.path(name)) for name in ("started", "finished")}
+    maps = (each for process in processes for each in process.memory_maps())
+    return sum(each.rss for each in maps if each.path not in readings) / 2**20
 
 
 def insert_rate(insert: Callable[[range], None], size: int) -> Figures:
