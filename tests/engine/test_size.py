@@ -131,6 +131,13 @@ def test_hundreds_of_keys_cost_the_same_among_jobs_that_have_none(transactional_
     assert work_of(add_keyed, database) + work_of(take) < small + ROWS
 
 
+@pytest.mark.on("sqlite")
+def test_the_index_that_we_ask_for_by_name_is_the_primary_key(db):
+    """SQLite numbers these itself, so a migration that adds a unique column could shift it."""
+    sql = "SELECT name FROM pragma_index_info('sqlite_autoindex_moul_job_1')"
+    assert database().column(sql) == ["id"]
+
+
 def test_jobs_fall_due_in_bounded_batches(transactional_db):
     add(2 * BATCH + 1, delay=3600)
     Job.objects.update(scheduled_at=timezone.now())
