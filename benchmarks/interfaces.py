@@ -112,8 +112,24 @@ def measure(env: dict[str, str]) -> Iterator[tuple[str, float]]:
         "worker: start, find nothing, stop",
         ms(python("-m", "django", "moul_worker", "--burst"), 3),
     )
+
+    # Reading comes first, since the enqueueing below adds 20,000 rows.
+    shown = Job.objects.filter(state="discarded")[0]
+    for name, call in {
+        "REST: list": request(f"{API}/big/records"),
+        "REST: metrics": request(f"{API}/metrics"),
+        "admin: overview": request(f"{ADMIN}/overview/"),
+        "admin: dead letters": request(f"{ADMIN}/deadletter/"),
+        "admin: jobs": request(f"{ADMIN}/job/"),
+        "admin: jobs, filtered": request(f"{ADMIN}/job/?state=discarded&queue=big"),
+        "admin: one job": request(f"{ADMIN}/job/{shown.id}/change/"),
+        "CLI: `status`": command("status"),
+        "CLI: `list-failed`": command("list-failed"),
+    }.items():
+        yield name, ms(call)
+
     enqueue_many(plain.prepare(n) for n in range(500))
-    yield "`drain()`, a job", ms(drain, 1) / 500
+    yield "`drain()`, per job", ms(drain, 1) / 500
 
     lines = [Line(f"sku-{n}", Decimal(n), datetime.now(UTC)) for n in range(1000)]
     first, record = plain.enqueue(), {"worker": "plain", "args": {"number": 1}}
@@ -135,19 +151,10 @@ def measure(env: dict[str, str]) -> Iterator[tuple[str, float]]:
             unique.prepare(next(numbers)) for _ in range(1000)
         ),
         "REST: 1,000 jobs": request(f"{API}/default/records", [record] * 1000),
-        "REST: list": request(f"{API}/big/records"),
-        "REST: metrics": request(f"{API}/metrics"),
-        "admin: overview": request(f"{ADMIN}/overview/"),
-        "admin: dead letters": request(f"{ADMIN}/deadletter/"),
-        "admin: jobs": request(f"{ADMIN}/job/"),
-        "admin: jobs, filtered": request(f"{ADMIN}/job/?state=discarded&queue=big"),
-        "admin: one job": request(f"{ADMIN}/job/{first.id}/change/"),
-        "CLI: `status`": command("status"),
-        "CLI: `list-failed`": command("list-failed"),
     }.items():
         yield name, ms(call)
     dead = Job.objects.filter(state="discarded").count()
-    yield "CLI: `retry`, a job", ms(command("retry", "big"), 1) / dead
+    yield "CLI: `retry` of all the dead, per job", ms(command("retry", "big"), 1) / dead
 
     def start(*apps: str) -> float:
         apps = (*(app for app in settings.INSTALLED_APPS if app.startswith("django.")), *apps)

@@ -91,6 +91,9 @@ CASES = {
     "commit-latency": Case("commit_latency", among("moul"), jobs=200),
     "crash": Case("crash", DEFAULTS, jobs=1, handler="sync", body="hang_once"),
     "orm-write": workload(4_000, BEST_BOTH_WAYS, body="orm"),
+    "orm-write-1-slot": workload(
+        4_000, on_main_databases("moul", "moul tuned"), body="orm", concurrency=1
+    ),
     "io-10ms": workload(6_000, body="wait_10ms", concurrency=100),
     "io-10ms-async": workload(15_000, body="wait_10ms", concurrency=1000, handler="async"),
     "burst-100ms": Case(
