@@ -97,6 +97,9 @@ class WrapperState:
             attributes.update(self._attributes)
         if wrapper.execute_wrappers != self._execute_wrappers:
             wrapper.execute_wrappers[:] = self._execute_wrappers
+        # A rollback gives the wrapper a new list, and leaves the hooks that it dropped in the old
+        # one. Putting the old list back would run them when a later job commits.
+        wrapper.run_on_commit = []
         wrapper.queries_log.clear()
 
     def _drop_new_attributes(self) -> None:
