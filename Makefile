@@ -26,7 +26,7 @@ DRIVER = $(if $(filter postgres%,$(DATABASE_URL)),$(HAS)-postgres) \
 	$(if $(filter mysql%,$(DATABASE_URL)),$(HAS)-mysql)
 with_server = $(if $(DATABASE_URL),,$(BIN)/python -m tests.servers $(1) --)
 
-.PHONY: test test-postgres test-mysql test-browser test-install test-wagtail lint chaos demo bench
+.PHONY: test test-postgres test-mysql test-browser test-install test-wagtail lint oracles chaos demo bench
 .NOTPARALLEL:
 
 test: $(HAS)-test
@@ -53,6 +53,10 @@ lint: $(HAS)-test $(HAS)-lint $(HAS)-postgres $(HAS)-mysql
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python testproject/manage.py makemigrations --check --dry-run
+
+oracles: export ORACLE_CASES ?= 1000
+oracles:
+	$(MAKE) test test-postgres test-mysql TESTS=oracle ONLY=--timeout=3600
 
 chaos: $(HAS)-test $(DRIVER)
 	$(BIN)/python -m tests.chaos --jobs 100000
