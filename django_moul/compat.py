@@ -213,19 +213,3 @@ def insert_commit_hook(connection: Any, place: int, hook: Callable[[], object]) 
     """As `on_commit` in an open transaction, but at this place among the hooks and not last."""
     connection.on_commit(hook)
     connection.run_on_commit.insert(place, connection.run_on_commit.pop())
-
-
-def drop_commit_hooks(connection: Any, keep: int) -> None:
-    """Forget all but the oldest of those hooks."""
-    del connection.run_on_commit[keep:]
-
-
-def transaction_state(connection: Any) -> object:
-    """This changes if a transaction is left open or broken, or a tool attaches itself."""
-    return (
-        len(connection.atomic_blocks),
-        connection.needs_rollback,
-        connection.queries_logged,
-        tuple(connection.execute_wrappers),
-        len(vars(connection)),
-    )

@@ -167,15 +167,9 @@ def test_a_signal_shows_which_receivers_it_has():
     assert compat.has_receiver_besides(signal, known)
 
 
-def test_a_transactions_hooks_and_state_can_be_read(db):
-    before = compat.transaction_state(connection)
-    with transaction.atomic():
-        assert compat.transaction_state(connection) != before
-        transaction.on_commit(print)
+def test_a_transactions_hooks_can_be_read(db):
+    transaction.on_commit(print)
     assert compat.commit_hooks(connection) == [print]
-    compat.drop_commit_hooks(connection, keep=0)
-    assert compat.commit_hooks(connection) == []
-    assert compat.transaction_state(connection) == before
 
 
 def test_a_commit_hook_can_be_put_ahead_of_others(transactional_db):

@@ -20,26 +20,19 @@ Call = Callable[[], object]
 # SQLite runs one transaction at a time. Atomic jobs queue here, where no timeout can fail them.
 one_writer = threading.RLock()
 
-# The jobs that are to run in a transaction which they share with others, and what runs each there.
-sharing: dict[Attempt, Callable[[Attempt, Call], Outcome]] = {}
-
 
 def run(attempt: Attempt, call: Call) -> Outcome:
     attempt.deadline = math.inf  # Its time starts once it has its locks.
-    if attempt in sharing:
-        return sharing[attempt](attempt, call)
     db = database()
-    default = separate_default(db)
+    default = _separate_default(db)
     with _in_turn(db, default):
         if default:
             return _run_on_both(db, default, attempt, call)
-        return run_in_transaction(db, attempt, call)
+        return _run_in_transaction(db, attempt, call)
 
 
-def run_in_transaction(
-    db: Database, attempt: Attempt, call: Call, *, savepoint: bool = True
-) -> Outcome:
-    with db.transaction(for_handler=True, savepoint=savepoint):
+def _run_in_transaction(db: Database, attempt: Attempt, call: Call) -> Outcome:
+    with db.transaction(for_handler=True):
         outcome = _run_handler(attempt, call)
         # SQLite rolls back by itself after some errors, and would commit the completion alone.
         if db.has_one_writer and not db.connection.connection.in_transaction:
@@ -52,7 +45,7 @@ def run_in_transaction(
     return outcome
 
 
-def separate_default(db: Database) -> Any:
+def _separate_default(db: Database) -> Any:
     """The connection to the project's default database, if that is not where the jobs are."""
     if db.connection.alias == DEFAULT_DB_ALIAS:
         return None

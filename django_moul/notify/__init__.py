@@ -11,7 +11,7 @@ from typing import Any
 from django_moul.notify import fifo, postgres
 from django_moul.notify.folders import folder
 
-__all__ = ["ANYTHING", "RECHECK", "after_commit", "folder", "is_notification"]
+__all__ = ["ANYTHING", "RECHECK", "after_commit", "folder"]
 
 ANYTHING = ""  # Sent in place of a queue's name, to have nodes poll now.
 RECHECK = "!"  # Likewise, to have them act on a due recheck without polling first.
@@ -28,11 +28,6 @@ class _Notification:
         fifo.notify(folder(self.connection), self.queue)
         if self.connection.vendor == "postgresql":
             postgres.notify(self.connection, self.queue)
-
-
-def is_notification(hook: object) -> bool:
-    """Whether an `on_commit` hook is one that `after_commit` has added."""
-    return isinstance(hook, _Notification)
 
 
 def after_commit(connection: Any, queues: Collection[str]) -> None:

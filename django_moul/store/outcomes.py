@@ -85,7 +85,6 @@ class Outcome(Struct, gc=False):
     suspension: Suspension | None = None
     is_suspect: bool = False  # It may have caused its node's crash.
     is_recorded: bool = False  # It was committed with the handler's own writes.
-    shared_commit: bool = False  # That commit could hold other jobs too.
     log: list[Line] | None = None  # The lines that are not stored yet.
     parts: "list[Outcome] | None" = None  # For each job of a batch, unless all ended alike.
 

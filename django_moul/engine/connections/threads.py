@@ -79,11 +79,6 @@ class ThreadConnections:
         undone = [alias for alias in aliases if self._aliases[alias].roll_back()]
         return min(undone, default=None)
 
-    def uses_only(self, alias: str) -> bool:
-        """Whether this SQLite alias alone is connected, and its session is as good as new."""
-        connected = [name for name, kept in self._aliases.items() if kept.is_connected]
-        return connected == [alias] and self._aliases[alias].is_unchanged
-
     def _follow_new_aliases(self) -> None:
         self._aliases = {
             alias: self._aliases.get(alias)
@@ -113,14 +108,6 @@ class KeptConnection:
         ours = compat.ConnectingMethods(self._connect, self._get_driver, self._make_cursor)
         self._django = compat.intercept_connecting(wrapper, ours)
         self._unused = compat.WrapperState(wrapper)
-
-    @property
-    def is_connected(self) -> bool:
-        return self._wrapper.connection is not None
-
-    @property
-    def is_unchanged(self) -> bool:
-        return isinstance(self._session, SQLiteSession) and self._session.reset()
 
     # Django calls these.
 

@@ -75,10 +75,6 @@ class OrmThreadPool:
             return self._then_clean_up(partial(_fail, attempt, rolled_back))
         return outcome
 
-    def has_nothing_to_clear(self, attempt: Attempt, alias: str) -> bool:
-        """Whether a sync job has left nothing on its thread but a transaction on this alias."""
-        return attempt not in self._unfinished and self._local.connections.uses_only(alias)
-
     async def afinish(self, attempt: Attempt, outcome: Outcome) -> Outcome:
         """As `finish`, for an async job. It has not ended until what it started on threads has."""
         if attempt in self._unfinished:

@@ -48,25 +48,16 @@ class Prefetch:
             self._reach = 0
         elif outcomes:
             self._choose_horizon(outcomes)
-            mean = self._cost(outcomes) / len(outcomes)
+            mean = sum([outcome.ran for outcome in outcomes]) / len(outcomes)
             before = mean if self._run_seconds is None else self._run_seconds
             weight = len(outcomes) / (len(outcomes) + self._crowding.open_slots)
             self._run_seconds = before + (mean - before) * weight
-
-    def _cost(self, outcomes: list[Outcome]) -> float:
-        """The time that these jobs took from the slots."""
-        own = sum([outcome.ran for outcome in outcomes if not outcome.shared_commit])
-        shared = sum([outcome.ran for outcome in outcomes if outcome.shared_commit])
-        # Jobs that share a commit run one at a time, and completing one takes about as long as a
-        # quick handler.
-        return own + 2 * shared * self._crowding.open_slots
 
     def _choose_horizon(self, outcomes: list[Outcome]) -> None:
         now = time.monotonic()
         writes = write_lock.handlers_writes()
         events = max(len(outcomes), writes - self._writes)
         is_busy = events * BUSY_SECONDS > now - self._counted_at
-        is_busy = is_busy or outcomes[0].shared_commit
         self.horizon = BUSY_HORIZON_SECONDS if is_busy else HORIZON_SECONDS
         self._writes = writes
         self._counted_at = now

@@ -20,7 +20,6 @@ from django_moul.engine.executor import aexecute, execute
 from django_moul.engine.ledger import Ledger
 from django_moul.engine.node.crowding import Crowding
 from django_moul.engine.node.orm_threads import OrmThreadPool
-from django_moul.engine.node.shared_commit import SharedCommit, may_share
 from django_moul.engine.serial import SerialExecutor
 from django_moul.runtime import TaskGroup
 from django_moul.store.outcomes import Ending, Outcome
@@ -133,11 +132,9 @@ class Slots:
                 self.occupy()
             self.orm_threads.prepare_thread()
             while attempt and not attempt.is_async:
-                if self.waiting and may_share(attempt):
-                    attempt = self._share_a_commit(attempt) or self._take()
-                elif self.expects_tiny_jobs:
+                if self.expects_tiny_jobs:
                     # Timing would slow a tiny job down, and such jobs seldom wake a second slot.
-                    self._run_alone(attempt)
+                    self._run(attempt)
                     attempt = self._take()
                 else:
                     self._run_timed(attempt)
@@ -152,34 +149,14 @@ class Slots:
 
     def _run_timed(self, attempt: Attempt) -> None:
         cpu_before, before = time.thread_time(), time.monotonic()
-        self._run_alone(attempt)
+        self._run(attempt)
         self.crowding.note_job(time.thread_time() - cpu_before, time.monotonic() - before)
 
-    def _run_alone(self, attempt: Attempt) -> None:
-        self._finish(attempt, self.orm_threads.finish(attempt, self._execute(attempt)))
-
-    def _execute(self, attempt: Attempt) -> Outcome:
+    def _run(self, attempt: Attempt) -> None:
         self.ledger.note_start(attempt.cell, attempt.claim)
         outcome = self._context.copy().run(execute, attempt)
         attempt.has_ended = True
-        return outcome
-
-    def _share_a_commit(self, attempt: Attempt) -> Attempt | None:
-        """Run this job and those that may join it. Return one that was taken and could not."""
-        commit = SharedCommit(self._execute)
-        commit.add(attempt)
-        following = None
-        while commit.is_open and self.orm_threads.has_nothing_to_clear(attempt, commit.alias):
-            following = self._take()
-            if not following or not commit.admits(following):
-                break
-            attempt = following
-            following = None
-            commit.add(attempt)
-        # The last job comes first, since anything that is left on the thread is its doing.
-        for attempt, outcome in reversed(commit.close().items()):
-            self._finish(attempt, self.orm_threads.finish(attempt, outcome))
-        return following
+        self._finish(attempt, self.orm_threads.finish(attempt, outcome))
 
     def _enter_loop(self, attempt: Attempt) -> None:
         self._spawn(attempt)

@@ -174,7 +174,7 @@ class Database:
     # Transactions
 
     @contextmanager
-    def transaction(self, *, for_handler: bool = False, savepoint: bool = True) -> Iterator[None]:
+    def transaction(self, *, for_handler: bool = False) -> Iterator[None]:
         """A transaction that will write, or a savepoint in the caller's.
 
         One that a handler runs in is the project's too, and keeps the project's isolation level.
@@ -185,7 +185,7 @@ class Database:
         callbacks = self._afterwards = []
         try:
             is_ours = not (for_handler or self.connection.in_atomic_block)
-            with transaction.atomic(self.connection.alias, savepoint):
+            with transaction.atomic(self.connection.alias):
                 self.begin(is_ours)
                 yield
         finally:

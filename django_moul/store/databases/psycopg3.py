@@ -64,10 +64,10 @@ class Psycopg3(PostgreSQL):
     # Transactions
 
     @contextmanager
-    def transaction(self, *, for_handler: bool = False, savepoint: bool = True) -> Iterator[None]:
+    def transaction(self, *, for_handler: bool = False) -> Iterator[None]:
         sender = self._sender
         is_outermost = not self.connection.in_atomic_block
-        with super().transaction(for_handler=for_handler, savepoint=savepoint):
+        with super().transaction(for_handler=for_handler):
             if not (sender and is_outermost):
                 yield
                 return

@@ -1,4 +1,4 @@
-"""Quick atomic jobs share a commit on SQLite, and none may be able to harm another by it."""
+"""However an atomic job ends on SQLite, its writes happen once or not at all."""
 
 import os
 
@@ -46,10 +46,9 @@ def write(number: int, then: str = ""):
                 Job.objects.get(pk=job.id).cancel()
             case "crash" if job.attempt == 1:
                 os._exit(1)
-    return {"is_shared": bool(connection.savepoint_ids)}
 
 
-def run_among_plain_jobs(site, deeds, plain=30):
+def run_among_plain_jobs(site, deeds, plain=3):
     """Return the jobs that did these things, once all have finished."""
     thens = [then for deed in deeds for then in [""] * plain + [deed]] + [""] * plain
     last_chance = write.using(max_attempts=1)
@@ -63,11 +62,10 @@ def run_among_plain_jobs(site, deeds, plain=30):
     completed = {str(job.args["number"]) for job in jobs if job.state == "completed"}
     assert set(Counter.objects.values_list("name", flat=True)) == completed
     assert {job.state for job in jobs if not job.args["then"]} == {"completed"}
-    assert any(job.result and job.result["is_shared"] for job in jobs)
     return {job.args["then"]: job for job in jobs}
 
 
-def test_each_job_of_a_shared_commit_ends_as_it_would_alone(site):
+def test_no_atomic_jobs_ending_harms_another(site):
     harmless = ["make a temporary table", "wrap queries", "use a hook", "enqueue"]
     failures = {
         "fail": "ValueError",
@@ -82,7 +80,7 @@ def test_each_job_of_a_shared_commit_ends_as_it_would_alone(site):
         assert (jobs[deed].state, jobs[deed].attempt) == ("completed", 1)
     for deed, exception in failures.items():
         assert exceptions(jobs[deed]) == [exception] * 3
-    assert jobs["have one attempt"].result == {"is_shared": False}
+    assert jobs["have one attempt"].state == "completed"
     assert [(hook.job, hook.is_open) for hook in happened("hook")] == [
         (jobs["use a hook"].id, False)
     ]
@@ -91,4 +89,4 @@ def test_each_job_of_a_shared_commit_ends_as_it_would_alone(site):
 
 @pytest.mark.slow
 def test_a_crash_loses_the_commit_and_every_job_still_happens_once(site):
-    assert run_among_plain_jobs(site, ["crash"], plain=200)["crash"].state == "completed"
+    assert run_among_plain_jobs(site, ["crash"])["crash"].state == "completed"
