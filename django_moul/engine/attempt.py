@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from asgiref.sync import sync_to_async
+from msgspec.structs import replace
 
 from django_moul import conf, reporting, runtime, serialization, signals, validation
 from django_moul.contrib import sentry
@@ -125,24 +126,39 @@ class Attempt(RunningJob):
             return self.stopped()
         if self.cancelled:
             return self.stopped(Failure.of(error.__context__ or error).traceback)
-        if isinstance(error, Snooze):
-            try:
-                return self._outcome(Ending.SNOOZED, delay=validation.duration(error.seconds))
-            except ValueError as why:
-                error = InvalidJob(f"Snooze {why}.").with_traceback(error.__traceback__)
-        if isinstance(error, Retry):
-            try:
-                return self._retried(error, validation.duration(error.after))
-            except ValueError as why:
-                error = InvalidJob(f"Retry's after {why}.").with_traceback(error.__traceback__)
-        return self.failed(error)
-
-    def _retried(self, retry: Retry, delay: float) -> Outcome:
-        """The handler has asked for this retry, so `retry_on` and `backoff` have no say."""
-        context = None if retry.__suppress_context__ else retry.__context__
-        self.error = retry.__cause__ or context or retry
+        # Among the exceptions of a group, such as a TaskGroup's, the gravest decides.
+        parts = _flatten(error)
+        retries = [part for part in parts if isinstance(part, Retry)]
+        snoozes = [part for part in parts if isinstance(part, Snooze)]
+        has_real_error = len(retries) + len(snoozes) < len(parts)
+        if discard := next((part for part in parts if isinstance(part, Discard)), None):
+            return self._discarded(discard, error)
+        if not self._may_retry(error) or (has_real_error and not retries):
+            return self.failed(error)
+        try:
+            if not retries:
+                return self._outcome(Ending.SNOOZED, delay=max(map(_delay_of, snoozes)))
+            retry = max(retries, key=_delay_of)
+        except InvalidJob as refusal:
+            return self.failed(refusal.with_traceback(error.__traceback__))
+        # The handler has asked for this retry, so `backoff` has no say.
+        self.error = error if has_real_error else _cause_of(retry)
         self.has_chosen_delay = True
-        return self._outcome(Ending.FAILED, failure=Failure.of(self.error), delay=delay)
+        return self._outcome(Ending.FAILED, failure=Failure.of(self.error), delay=_delay_of(retry))
+
+    def _discarded(self, discard: Discard, raised: BaseException) -> Outcome:
+        outcome = self.failed(discard)
+        if raised is not discard:  # The group's traceback also shows its other errors.
+            outcome.failure = replace(Failure.of(discard), traceback=Failure.of(raised).traceback)
+        return outcome
+
+    def _may_retry(self, error: BaseException) -> bool:
+        """Whether `retry_on` covers this error, or else every error in this group."""
+        assert self.handler
+        retry_on = self.handler.option("retry_on")
+        if retry_on is None or isinstance(error, (*retry_on, Retry, Snooze)):
+            return True
+        return isinstance(error, BaseExceptionGroup) and all(map(self._may_retry, error.exceptions))
 
     def stopped(self, trace: str = "") -> Outcome:
         """The handler was suspended or told to stop, so whatever it did next counts for nothing."""
@@ -156,11 +172,9 @@ class Attempt(RunningJob):
 
     def failed(self, error: BaseException, trace: str | None = None) -> Outcome:
         """`trace` is given for a timeout, which is retried whatever `retry_on` says."""
-        assert self.handler
         self.error = error
         self.has_chosen_delay = False
-        retry_on = self.handler.option("retry_on")
-        is_excluded = retry_on is not None and trace is None and not isinstance(error, retry_on)
+        is_excluded = trace is None and not self._may_retry(error)
         ending = Ending.DISCARDED if is_excluded or isinstance(error, Discard) else Ending.FAILED
         return self._outcome(ending, failure=Failure.of(error, trace))
 
@@ -286,3 +300,22 @@ class Attempt(RunningJob):
             with suppress(Exception):
                 heading = f"{self.worker} {self.id} met an error while {doing}:"
                 print(heading, traceback.format_exc(), sep="\n", file=sys.stderr)
+
+
+def _flatten(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [part for member in error.exceptions for part in _flatten(member)]
+    return [error]
+
+
+def _delay_of(request: Retry | Snooze) -> float:
+    try:
+        return validation.duration(request.after if isinstance(request, Retry) else request.seconds)
+    except ValueError as why:
+        name = "Retry's after" if isinstance(request, Retry) else "Snooze"
+        raise InvalidJob(f"{name} {why}.") from None
+
+
+def _cause_of(retry: Retry) -> BaseException:
+    context = None if retry.__suppress_context__ else retry.__context__
+    return retry.__cause__ or context or retry

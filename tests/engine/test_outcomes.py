@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from django_moul import Discard, Snooze, current_job, worker
+from django_moul import Discard, Retry, Snooze, current_job, worker
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests.app.workers import echo, fail
@@ -189,6 +189,40 @@ def test_backoff_is_finite_whatever_its_function_does(db, handler, attempt, leas
     drain(raise_errors=False)
     assert least <= wait_of(job) <= most + 5
     assert job.state == "retryable"
+
+
+@pytest.mark.parametrize(
+    ("errors", "state", "attempt", "wait", "line"),
+    [
+        ([Discard("gone")], "discarded", 1, 0, "Discard: gone"),
+        ([OSError(), Retry(9), Discard("gone")], "discarded", 1, 0, "Discard: gone"),
+        ([OSError(), KeyError()], "discarded", 1, 0, "ExceptionGroup"),
+        ([Retry(900), KeyError()], "discarded", 1, 0, "ExceptionGroup"),
+        ([OSError(), Snooze(900)], "retryable", 1, 300, "ExceptionGroup"),
+        ([OSError(), Retry(900)], "retryable", 1, 900, "ExceptionGroup"),
+        ([Retry(9), Snooze(5000), Retry(timedelta(minutes=15))], "retryable", 1, 900, "Retry"),
+        ([Snooze(9), Snooze(900)], "scheduled", 0, 900, ""),
+        ([Snooze(9), Snooze("soon")], "discarded", 1, 0, "InvalidJob: Snooze must be"),
+    ],
+)
+@pytest.mark.parametrize("order", [list, reversed])
+def test_the_gravest_exception_in_a_group_decides(db, errors, state, attempt, wait, line, order):
+    async def throw(error):
+        raise error
+
+    @worker(retry_on=OSError, backoff=lambda attempt: 300)
+    async def several():
+        async with asyncio.TaskGroup(), asyncio.TaskGroup() as inner:
+            for error in order(errors):
+                inner.create_task(throw(error))
+
+    job = several.enqueue()
+    drain(raise_errors=False)
+    assert wait <= wait_of(job) + 1 < wait + 10
+    assert (job.state, job.attempt) == (state, attempt)
+    assert (job.error or "").startswith(line)
+    if any(isinstance(error, OSError) for error in errors):
+        assert "OSError" in job.errors[0]["traceback"]
 
 
 def test_snoozes_use_no_attempt_and_do_not_lengthen_the_backoff(db):
