@@ -63,10 +63,10 @@ def upgrade_and_finish():
 
 
 @pytest.mark.on("sqlite")
-@pytest.mark.parametrize("dump", sorted(Path(__file__).parent.glob("*.sql")), ids=lambda p: p.stem)
-def test_a_released_database_opens_and_runs_to_completion(site, tmp_path, dump):
+@pytest.mark.parametrize("release", ENDINGS)
+def test_a_released_database_opens_and_runs_to_completion(site, tmp_path, release):
     with closing(sqlite3.connect(tmp_path / "old")) as connection:
-        connection.executescript(dump.read_text())
+        connection.executescript(Path(__file__).with_name(f"{release}.sql").read_text())
     mail = {"MAIL_BACKEND": "django.core.mail.backends.console.EmailBackend"}
     process = site.call(
         upgrade_and_finish,
@@ -75,4 +75,4 @@ def test_a_released_database_opens_and_runs_to_completion(site, tmp_path, dump):
     )
     assert process.wait(60) == 0
     assert happened("opened", states=sorted(State.values))
-    assert happened("finished")[0].jobs == ENDINGS[dump.stem]
+    assert happened("finished")[0].jobs == ENDINGS[release]
