@@ -99,15 +99,18 @@ def register(db: Database, declared: Mapping[str, Schedule], now: float) -> dict
     places = rows.declared_places()
     new = declared.keys() - places.keys()
     if new:
-        old = rows.old_ticks(new)
-        rows.add(db, [first_row(declared[key], old.get(key), now) for key in new])
+        rows.add(db, [first_row(declared[key], now) for key in new])
+        with db.transaction():
+            for blank in rows.lock_blank(list(new)):
+                first_row(declared[blank.id], blank.planned_at, blank.job_id).save()
         places = rows.declared_places()
     return {key: place for key, place in places.items() if key in declared}
 
 
-def first_row(schedule: Schedule, old: "models.Tick | None", now: float) -> "models.Schedule":
-    """It goes on from where release 0.1.0 left it, or else waits for its first tick."""
-    planned_at = old.latest if old else now
+def first_row(
+    schedule: Schedule, planned_at: float, job_id: str | None = None
+) -> "models.Schedule":
+    """A row that waits for the first tick after `planned_at`."""
     return models.Schedule(
         id=schedule.id,
         origin="declared",
@@ -118,6 +121,6 @@ def first_row(schedule: Schedule, old: "models.Tick | None", now: float) -> "mod
         enabled=True,
         next_tick=plan(schedule.timetable, planned_at),
         planned_at=planned_at,
-        job_id=old.job_id if old else None,
+        job_id=job_id,
         **timing_columns(schedule.timetable),
     )

@@ -45,7 +45,7 @@ def declared(search: str = "") -> list[Schedule]:
     """A row for each schedule in this process's code. Some may not have been saved yet."""
     saved = Schedule.with_declared.filter(origin="declared").in_bulk()
     rows = [
-        saved.get(key) or periodic.first_row(schedule, None, time.time())
+        saved.get(key) or periodic.first_row(schedule, time.time())
         for key, schedule in periodic.schedules.items()
     ]
     return [row for row in rows if search.lower() in row.worker.lower()]

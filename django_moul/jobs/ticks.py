@@ -114,20 +114,20 @@ def _carry_out(db: Database, turns: list[_Turn], now: float) -> int:
     if not turns:
         return 0
     try:
-        return _commit(db, turns, now)
+        return _commit(db, turns)
     except Exception as error:
         if len(turns) > 1:
             half = len(turns) // 2
             return _carry_out(db, turns[:half], now) + _carry_out(db, turns[half:], now)
         # If the fault is the database's and not the schedule's, this raises in its turn.
-        return _commit(db, [_failed(turns[0], error, now)], now)
+        return _commit(db, [_failed(turns[0], error, now)])
 
 
-def _commit(db: Database, turns: list[_Turn], now: float) -> int:
+def _commit(db: Database, turns: list[_Turn]) -> int:
     db.yield_write_lock()
     with db.transaction():
         ours = schedules.lock_unchanged([turn.row for turn in turns])
-        turns = _agree_with_old_nodes([turn for turn in turns if turn.row.id in ours], now)
+        turns = [turn for turn in turns if turn.row.id in ours]
         # A tick is skipped while the last one's job has not started, so that none pile up.
         behind = schedules.unstarted(db, [turn.row.job_id for turn in turns if turn.row.job_id])
         jobs = {t.row.id: t.job for t in turns if t.job and t.row.job_id not in behind}
@@ -141,21 +141,3 @@ def _commit(db: Database, turns: list[_Turn], now: float) -> int:
             message = "Cannot enqueue %s for the schedule %r. It will be tried again."
             logger.error(message, turn.row.worker, turn.row.name, exc_info=turn.error)
     return len(turns)
-
-
-def _agree_with_old_nodes(turns: list[_Turn], now: float) -> list[_Turn]:
-    """Give up the ticks that a node of release 0.1.0 has taken, and keep it from the others."""
-    declared = [turn.row.id for turn in turns if turn.row.origin == "declared" and not turn.error]
-    old = schedules.old_ticks(declared, lock=True)
-    agreed = []
-    for turn in turns:
-        tick = old.get(turn.row.id)
-        if turn.job and tick and tick.latest > turn.row.planned_at:
-            del old[turn.row.id]
-            following = plan(turn.definition.timetable, tick.latest)
-            change = {"next_tick": following, "planned_at": tick.latest, "job_id": tick.job_id}
-            agreed.append(_Turn(turn.row, turn.definition, change))
-        else:
-            agreed.append(turn)
-    schedules.save_old_ticks(list(old), now)
-    return agreed

@@ -8,7 +8,6 @@ __all__ = [
     "DeadNode",
     "Dependency",
     "Event",
-    "EventRecheck",
     "Job",
     "JobQuerySet",
     "Lock",
@@ -27,14 +26,13 @@ __all__ = [
     "Step",
     "Submission",
     "Subscription",
-    "Tick",
     "Total",
     "Wait",
     "alias",
 ]
 
 if TYPE_CHECKING:
-    from django_moul.models.flow import Event, EventRecheck, Subscription, Wait
+    from django_moul.models.flow import Event, Subscription, Wait
     from django_moul.models.internal import (
         DeadNode,
         Dependency,
@@ -44,7 +42,6 @@ if TYPE_CHECKING:
         RateUse,
         Recheck,
         Step,
-        Tick,
         Total,
     )
     from django_moul.models.job import (

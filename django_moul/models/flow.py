@@ -63,17 +63,3 @@ class Subscription(Internal):
             models.Index(name="moul_subscriptions_of", fields=["job"]),
             models.Index(name="moul_subscribers_to", fields=["topic"]),
         ]
-
-
-class EventRecheck(Internal):
-    """As `Recheck`, about events.
-
-    It is a table of its own because a 0.1.0 node deletes the rechecks that it does not know.
-    """
-
-    kind = NameField(max_length=9)
-    subject = NameField(max_length=64)
-    due_at = MomentField(db_index=True)
-
-    class Meta(Internal.Meta):
-        db_table = "moul_event_recheck"

@@ -70,7 +70,8 @@ class Recheck(Internal):
         indexes = [
             PartialIndex(
                 name="moul_gate_rechecks", only=models.Q(kind="gate"), fields=["subject", "due_at"]
-            )
+            ),
+            models.Index(name="moul_rechecks_by_kind", fields=["kind", "due_at"]),
         ]
 
 
@@ -141,17 +142,6 @@ class DeadNode(Internal):
 
     class Meta(Internal.Meta):
         db_table = "moul_dead_node"
-
-
-class Tick(Internal):
-    """A schedule's latest tick, in seconds since 1970, and the last job that it enqueued."""
-
-    schedule = NameField(primary_key=True, max_length=32)
-    latest = models.FloatField()
-    job_id = NameField(max_length=64, null=True)
-
-    class Meta(Internal.Meta):
-        db_table = "moul_tick"
 
 
 class Total(Internal):

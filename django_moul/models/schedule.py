@@ -45,6 +45,8 @@ class Schedule(models.Model):
     planned_at = models.FloatField(help_text="No tick up to this time is owed.")
     last_run = MomentField(null=True, help_text="When it last enqueued a job.")
     job_id = NameField(max_length=64, null=True, help_text="That job, which may have been pruned.")
+    tick_job_id = NameField(max_length=64, null=True, help_text="The last job that a tick made.")
+    tick_digest = NameField(max_length=32, null=True, help_text="What that job was asked to do.")
     failures = models.IntegerField(default=0, help_text="Tries in a row that enqueued nothing.")
     error = NameField(max_length=255, null=True, help_text="Why the last try enqueued nothing.")
 

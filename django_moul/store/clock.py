@@ -9,16 +9,19 @@ import logging
 import time
 from datetime import timedelta
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
-from django_moul import models
-from django_moul.fields import as_django_time
 from django_moul.store import gates, transitions
 from django_moul.store.databases import BATCH, Database
 
 logger = logging.getLogger("django_moul")
 
 TOLERANCE_SECONDS = 120
+
+# A waiter's recheck is due at its wait's deadline, which may rightly be years away.
+_NEAR_KINDS = ", ".join(f"'{kind}'" for kind in get_args(transitions.Kind) if kind != "waiter")
+_STRANDED = f"""SELECT id FROM moul_recheck @index(moul_rechecks_by_kind)
+    WHERE kind IN ({_NEAR_KINDS}) AND due_at > ? LIMIT ?"""
 
 
 class Reading(NamedTuple):
@@ -53,8 +56,8 @@ def bring_back_rechecks(db: Database) -> None:
     """Make due the rechecks that lie further ahead than any is ever put off."""
     now = transitions.now()
     too_far = now + timedelta(seconds=gates.LONGEST_RECHECK_SECONDS + TOLERANCE_SECONDS)
-    stranded = models.Recheck.objects.filter(due_at__gt=as_django_time(too_far))
-    ids = list(stranded.order_by("due_at").values_list("id", flat=True)[:BATCH])
+    with db.reading():
+        ids = db.column(_STRANDED, too_far, BATCH)
     if ids:
         logger.warning("The clock has gone back, so jobs that are held are looked at again now.")
         with db.transaction():

@@ -8,19 +8,13 @@ from django_moul.store.databases import BATCH, Database
 
 _LATER = "moul_job @index(moul_later) WHERE state = '{}'"
 _STATES = ("scheduled", "retryable")
-_RECHECK_TABLES = ("moul_recheck", "moul_event_recheck")
-_DUE_RECHECKS = " UNION ALL ".join(
-    f"""SELECT * FROM (SELECT id, kind, subject FROM {table}
-    WHERE due_at <= ? ORDER BY due_at LIMIT ?) AS due_in_{table}"""
-    for table in _RECHECK_TABLES
-)
 _NEVER = float("inf")
 # Not MIN, for which PostgreSQL reads every row when its statistics are stale.
 _SOONEST = ", ".join(
     f"(SELECT {time} FROM {source} ORDER BY {time} LIMIT 1)"
     for time, source in [
         *(("scheduled_at", _LATER.format(state)) for state in _STATES),
-        *(("due_at", table) for table in _RECHECK_TABLES),
+        ("due_at", "moul_recheck"),
     ]
 )
 
@@ -42,10 +36,8 @@ def queues(db: Database) -> list[str]:
 
 def next_due(db: Database) -> NextDue:
     *row, any_paused = db.rows(f"SELECT {_SOONEST}, (SELECT COUNT(*) FROM moul_pause)")[0]
-    scheduled, retryable, *rechecks = (db.moment(at).timestamp() if at else _NEVER for at in row)
-    return NextDue(
-        min(scheduled, retryable), min(rechecks), pauses.paused(db) if any_paused else {}
-    )
+    scheduled, retryable, recheck = (db.moment(at).timestamp() if at else _NEVER for at in row)
+    return NextDue(min(scheduled, retryable), recheck, pauses.paused(db) if any_paused else {})
 
 
 def stage(db: Database) -> int:
@@ -78,13 +70,11 @@ def recheck(db: Database, workers: batches.Workers) -> set[str]:
 
 def _take_rechecks(db: Database) -> dict[str, set[str]]:
     """Delete a batch of due rechecks, and return their subjects by kind."""
-    now = transitions.now()
-    rows = db.many_rows("id, kind, subject", f"({_DUE_RECHECKS}) AS due", now, BATCH, now, BATCH)
-    ids = defaultdict(list)
+    source = "moul_recheck WHERE due_at <= ? ORDER BY due_at LIMIT ?"
+    rows = db.many_rows("id, kind, subject", source, transitions.now(), BATCH)
+    if rows:
+        db.delete("moul_recheck", [recheck_id for recheck_id, _, _ in rows])
     subjects = defaultdict(set)
-    for recheck_id, kind, subject in rows:
-        ids[transitions.recheck_table(kind)].append(recheck_id)
+    for _, kind, subject in rows:
         subjects[kind].add(subject)
-    for table, taken in ids.items():
-        db.delete(table, taken)
     return subjects

@@ -1,11 +1,7 @@
-"""The rows of schedules. A tick is taken by locking its row, so it makes one job among all nodes.
-
-Release 0.1.0 kept each declared schedule's latest tick in the table of `models.Tick`. We start from
-that row and keep it up to date, so that no tick is repeated while both releases have nodes.
-"""
+"""The rows of schedules. Locking a row takes its tick, which so makes one job among all nodes."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from django_moul import models
@@ -25,7 +21,7 @@ class Place(NamedTuple):
 
 
 def declared_places() -> dict[str, Place]:
-    rows = models.Schedule.with_declared.filter(origin="declared")
+    rows = models.Schedule.with_declared.filter(origin="declared").exclude(worker="")
     return {
         schedule_id: Place(math.inf if next_tick is None else next_tick, planned_at)
         for schedule_id, next_tick, planned_at in rows.values_list("id", "next_tick", "planned_at")
@@ -57,6 +53,12 @@ def add(db: Database, rows: list["models.Schedule"]) -> None:
     for some in batches(sorted(rows, key=lambda row: row.id)):
         with db.transaction():
             models.Schedule.with_declared.bulk_create(some, ignore_conflicts=True)
+
+
+def lock_blank(ids: list[str]) -> list["models.Schedule"]:
+    """Those of these rows that a migration made. They hold only the last tick and its job."""
+    blank = models.Schedule.with_declared.filter(pk__in=ids, worker="")
+    return list(blank.order_by("pk").select_for_update())
 
 
 def lock_or_add(db: Database, row: "models.Schedule") -> "models.Schedule":
@@ -98,13 +100,3 @@ def unstarted(db: Database, job_ids: list[str]) -> set[str]:
     sql = "SELECT id, state FROM @by_id(moul_job) WHERE id @in_list AND attempted_at IS NULL"
     rows = db.rows(sql, job_ids) if job_ids else []
     return {job_id for job_id, state in rows if state in UNSTARTED}
-
-
-def old_ticks(ids: Collection[str], *, lock: bool = False) -> dict[str, "models.Tick"]:
-    """What release 0.1.0 recorded of these declared schedules."""
-    rows = models.Tick.objects.order_by("pk")
-    return (rows.select_for_update() if lock else rows).in_bulk(list(ids))
-
-
-def save_old_ticks(ids: Collection[str], latest: float) -> None:
-    models.Tick.objects.filter(pk__in=ids).update(latest=latest)

@@ -10,16 +10,7 @@ from typing import Any
 
 from django.db.models import F, QuerySet
 
-from django_moul.models import (
-    Event,
-    EventRecheck,
-    Job,
-    RateUse,
-    Recheck,
-    Schedule,
-    Subscription,
-    Wait,
-)
+from django_moul.models import Event, Job, RateUse, Recheck, Schedule, Subscription, Wait
 from django_moul.store import due, transitions
 from django_moul.store.databases import Database
 
@@ -43,7 +34,6 @@ def bring_deadlines_nearer(db: Database, gap: timedelta) -> None:
         _bring_nearer(Subscription.objects.all(), gap, "since", "deadline")
         _bring_nearer(Event.objects.all(), gap, "emitted_at")
         _bring_nearer(Recheck.objects.all(), gap, "due_at")
-        _bring_nearer(EventRecheck.objects.all(), gap, "due_at")
         _bring_nearer(RateUse.objects.all(), gap.total_seconds(), "ends")
 
 

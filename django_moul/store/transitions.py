@@ -167,12 +167,8 @@ def recheck(
     if subjects:
         due = db.adapt(at or now())
         rows = [(kind, subject, due) for subject in subjects]
-        db.insert(recheck_table(kind), ("kind", "subject", "due_at"), rows)
+        db.insert("moul_recheck", ("kind", "subject", "due_at"), rows)
         db.wake()
-
-
-def recheck_table(kind: str) -> str:
-    return "moul_event_recheck" if kind in ("topic", "waiter") else "moul_recheck"
 
 
 def recheck_soon(db: Database, kind: Kind, subjects: Collection[str]) -> None:

@@ -88,8 +88,8 @@ def end_sleeps(db: Database, rows: list[Row], now: datetime) -> None:
 def put_aside(suspension: Suspension, now: datetime) -> Change:
     """The change that records a suspension.
 
-    A sleep and a wait for children use the columns of a delay and of `after`, so that even a 0.1.0
-    node wakes them. The gate is cleared because a waiting job that has one is in line for a limit.
+    A sleep and a wait for children use the columns of a delay and of `after`, and wake as those do.
+    The gate is cleared because a waiting job that has one is in line for a limit.
     """
     change: Change = {
         "waits_for": suspension.kind,

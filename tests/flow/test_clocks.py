@@ -9,14 +9,12 @@ import pytest
 
 from django_moul import Limit, enqueue_many, periodic, worker
 from django_moul.jobs.periodic import schedules, tick
-from django_moul.models import Job, Recheck, Tick
+from django_moul.models import Job, Recheck
 from django_moul.store.databases import Database
 from django_moul.testing import drain
 
-RELEASED_ID = "68a51296e056c3529acb63772e041fec"  # What release 0.1.0 called the schedule below.
 
-
-@worker(name="released.report")
+@worker
 def report(kind=""): ...
 
 
@@ -106,25 +104,6 @@ def test_a_closed_gate_keeps_one_recheck_however_many_jobs_meet_it(db, clock):
     assert Recheck.objects.count() == 1
     clock.tick(timedelta(days=1))
     assert drain() == 10
-
-
-@pytest.mark.parametrize(("last", "missed"), [("2030-01-01T06:00Z", 0), ("2029-12-31T06:00Z", 1)])
-def test_the_last_tick_of_the_first_release_carries_over(db, own_schedules, clock, last, missed):
-    Tick.objects.create(schedule=RELEASED_ID, latest=datetime.fromisoformat(last).timestamp())
-    periodic(cron="0 6 * * *", timezone="UTC", args={"kind": "old"})(report)
-    tick()
-    assert drain() == missed
-
-    # A node of that release, still running, takes the next tick first. It sees us take the third.
-    clock.move_to("2030-01-02T06:00:01Z")
-    Tick.objects.update(latest=time.time() - 1)
-    tick()
-    tick()
-    assert drain() == 0
-    clock.move_to("2030-01-03T06:00:01Z")
-    tick()
-    assert drain() == 1
-    assert Tick.objects.get().latest >= time.time() - 1
 
 
 def test_catching_up_is_done_a_batch_at_a_time(db, own_schedules, clock):

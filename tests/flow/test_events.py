@@ -9,7 +9,8 @@ from django.db import transaction
 from django.utils import timezone
 
 from django_moul import InvalidJob, aemit, current_job, emit, enqueue_many, worker
-from django_moul.models import Event, Job, Recheck, Subscription
+from django_moul.jobs.periodic import tick
+from django_moul.models import Event, Job, Subscription
 from django_moul.testing import drain
 from tests.app.workers import echo
 from tests.events import reaches, until
@@ -209,13 +210,14 @@ def test_an_event_wakes_more_waiters_than_a_batch(db, monkeypatch):
     assert drain() == 10
 
 
-def test_a_node_of_the_last_release_cannot_lose_a_wake_up(db):
-    job = listen.enqueue(["go"])
+def test_a_distant_deadline_is_not_taken_for_a_clock_that_went_back(db, caplog):
+    job = listen.enqueue(["go"], timeout=86400 * 365)
     drain()
-    emit("go", 1)
-    Recheck.objects.all().delete()  # As it does with those that it does not know.
+    tick()
     drain()
-    assert job.get_result() == [1]
+    assert "clock has gone back" not in caplog.text
+    drain(advance=timedelta(days=366))
+    assert fresh(job).state == "completed"
 
 
 def test_an_eager_site_resumes_a_flow_at_once(db, settings):

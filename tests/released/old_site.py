@@ -7,7 +7,7 @@ from django.db.models import F
 
 import django_moul
 from django_moul import Discard, Limit, current_job, enqueue_many, pause, periodic, worker
-from django_moul.models import Job, Tick
+from django_moul.models import Job
 from tests.events import happened, record, until
 
 DAY = 86400
@@ -73,7 +73,8 @@ def states():
 
 def fill():
     """Leave a job in every state, with the help of a worker that the test starts."""
-    assert IS_OLD_CODE
+    from django_moul.models import Tick  # Only the old code has it.
+
     call_command("migrate")
     record("migrated")
     echo.using(id="completed").enqueue("kept 😀")
@@ -117,17 +118,6 @@ def serve_requests():
     assert Job.objects.get(id="flow-retried").cancel()
     assert Job.objects.get(id="flow-retried").retry()
     Job.objects.get(id="flow-deleted").delete()
-
-
-if IS_OLD_CODE:  # Two workers of `flows.py`, as they were before they took up the new features.
-
-    @worker(name="released.debounced")
-    def debounced(doc: int, text: str):
-        return text
-
-    @worker(name="released.batched")
-    def batched(number: int):
-        return number
 
 
 if os.environ.get("TEST_SCHEDULE"):

@@ -1,22 +1,17 @@
 """The upgrade from 0.1.0, with that release's own code, which git supplies."""
 
 import signal
-from datetime import timedelta
 
 import pytest
-from django.core import mail
 from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.loader import MigrationLoader
 
 from django_moul import emit, resume
-from django_moul.mail import EmailBackend
-from django_moul.models import Job, Recheck
-from django_moul.store import time_travel
-from django_moul.store.databases import database
+from django_moul.models import Job
 from django_moul.testing import drain
 from tests.events import happened, record, until
-from tests.released import flows, old_site, workers
+from tests.released import flows, old_site
 from tests.test_docs import examples, run_examples
 
 OLD_PAGES_WITH_EXAMPLES = [
@@ -52,9 +47,9 @@ def results(worker):
     return [job.result for job in Job.objects.filter(worker=worker.name).order_by("sequence")]
 
 
-def test_the_upgrade_is_one_migration(db):
+def test_each_release_has_one_migration(db):
     names = [name for app, name in MigrationLoader(connection).graph.nodes if app == "django_moul"]
-    assert sorted(names) == ["0001_initial", "0002_release_0_2"]
+    assert sorted(names) == ["0001_initial", "0002_release_0_2", "0003_release_0_3"]
 
 
 def upgrade():
@@ -142,51 +137,6 @@ def test_an_old_web_process_works_on_the_new_schema(site, old_code):
     }
     first = Job.objects.tagged("web").get()
     assert (first.meta, first.fair) == ({"user": 7}, None)
-
-
-@pytest.mark.slow
-def test_an_old_worker_that_is_left_running_loses_nothing(site, old_code, settings):
-    flows.sleeper.using(id="sleep").enqueue()
-    flows.listener.using(id="event").enqueue("paid")
-    flows.listener.using(id="timeout").enqueue("never")
-    flows.parent.using(id="parent").enqueue()
-    flows.batched.using(id="batched-1").enqueue(1)
-    flows.batched.using(id="batched-2").enqueue(2)
-    new_worker = site.ready_worker(MOUL={"IMPORTS": [flows.__name__]})
-    until(lambda: Job.objects.filter(state__in=["waiting", "scheduled"]).count() == 8)
-    assert new_worker.stop() == 0
-
-    emit("paid", 5)
-    debounced = flows.debounced.enqueue(1, "early")
-    flows.debounced.enqueue(1, "late")
-    old_site.echo.using(id="fair", fair="acme").enqueue("turn")
-    old_site.echo.using(id="long").enqueue("x" * 20_000)
-    settings.MOUL = {"MAIL_BACKEND": "django.core.mail.backends.locmem.EmailBackend"}
-    message = mail.EmailMessage("Welcome", "Hello", to=["someone@example.com"])
-    EmailBackend().send_messages([message])
-    time_travel.bring_deadlines_nearer(database(), timedelta(hours=2))
-
-    # It runs the jobs of `old_site`, and puts back, with an error, those that it cannot run.
-    old_worker = site.worker(**old_code)
-    unseen = Job.objects.filter(error=None).exclude(state="completed")
-    until(lambda: set(unseen.values_list("id", flat=True)) == {"event", "timeout"})
-    until(lambda: not Recheck.objects.exists())
-    assert old_worker.stop() == 0
-    drain(advance=timedelta(minutes=5))
-
-    named = Job.objects.exclude(worker__in=[workers.limited.name, "django_moul.mail.send"])
-    assert outcomes(named) == {
-        "sleep": "rested",
-        "event": 5,
-        "timeout": "timed out",
-        "parent": [1, 2],
-        "batched-1": 1,
-        "batched-2": 2,
-        debounced.id: "late",
-        "fair": "turn",
-        "long": "x" * 20_000,
-    }
-    assert [sent.subject for sent in mail.outbox] == ["Welcome"]
 
 
 @pytest.mark.parametrize("page", OLD_PAGES_WITH_EXAMPLES)

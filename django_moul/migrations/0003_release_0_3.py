@@ -1,0 +1,66 @@
+from typing import Any
+
+from django.db import migrations, models
+from django.utils import timezone
+
+import django_moul.fields
+
+
+def carry_over_ticks(apps: Any, schema_editor: Any) -> None:
+    """Give each schedule that only 0.1.0 has run a row that holds its last tick.
+
+    Only the project's code knows the rest, so the row is blank until a node fills it in.
+    """
+    alias = schema_editor.connection.alias
+    schedules = apps.get_model("django_moul", "Schedule")._base_manager.using(alias)
+    ticks = apps.get_model("django_moul", "Tick")._base_manager.using(alias)
+    blank = {"origin": "declared", "changed_at": timezone.now(), "spread": 0, "enabled": True}
+    for tick in ticks.all():
+        last = {"planned_at": tick.latest, "job_id": tick.job_id}
+        schedules.get_or_create(pk=tick.pk, defaults=blank | last)
+
+
+def remove_blank_schedules(apps: Any, schema_editor: Any) -> None:
+    schedules = apps.get_model("django_moul", "Schedule")._base_manager
+    schedules.using(schema_editor.connection.alias).filter(worker="").delete()
+
+
+class Migration(migrations.Migration):
+    dependencies = [
+        ("django_moul", "0002_release_0_2"),
+    ]
+
+    operations = [
+        migrations.RunSQL(
+            [
+                """INSERT INTO moul_recheck (kind, subject, due_at)
+                SELECT kind, subject, due_at FROM moul_event_recheck"""
+            ],
+            reverse_sql=[
+                """INSERT INTO moul_event_recheck (kind, subject, due_at)
+                SELECT kind, subject, due_at FROM moul_recheck WHERE kind IN ('topic', 'waiter')""",
+                "DELETE FROM moul_recheck WHERE kind IN ('topic', 'waiter')",
+            ],
+        ),
+        migrations.DeleteModel(name="EventRecheck"),
+        migrations.AddIndex(
+            model_name="recheck",
+            index=models.Index(fields=["kind", "due_at"], name="moul_rechecks_by_kind"),
+        ),
+        migrations.RunPython(carry_over_ticks, remove_blank_schedules),
+        migrations.DeleteModel(name="Tick"),
+        migrations.AddField(
+            model_name="schedule",
+            name="tick_job_id",
+            field=django_moul.fields.NameField(
+                help_text="The last job that a tick made.", max_length=64, null=True
+            ),
+        ),
+        migrations.AddField(
+            model_name="schedule",
+            name="tick_digest",
+            field=django_moul.fields.NameField(
+                help_text="What that job was asked to do.", max_length=32, null=True
+            ),
+        ),
+    ]
