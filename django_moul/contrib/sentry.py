@@ -1,19 +1,20 @@
-"""Sentry's SDK, in its major versions 2 and 3. It is used whenever the project has initialised it.
+"""Built-in middleware for Sentry's SDK, versions 2 and 3, in force once the project initialises it.
 
 The SDK may not be installed, so it is found among the modules that the project has imported.
-Callers ask `is_active` first, except for `report_crash` and `replace_failure_records`.
 
 Version 3 streams each span as it ends. Version 2 sends whole transactions, through a different
 API, unless it has been told to stream.
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from django_moul import conf, reporting, serialization, signals
+from asgiref.sync import sync_to_async
+
+from django_moul import conf, reporting, runtime, serialization, signals
 from django_moul.exceptions import JobInterrupted
 from django_moul.masking import MASK, Masker
 from django_moul.store.outcomes import Claim
@@ -26,58 +27,130 @@ if TYPE_CHECKING:
 # The key of a job's meta that holds the trace. Its "_" keeps unique jobs merging across traces.
 META_KEY = "_sentry"
 ORIGIN = "auto.queue.django_moul"
+DJANGO_ORIGIN = "auto.http.django"
+PUBLISH = "queue.publish"
 FLUSH_SECONDS = 1
 TASK_LOGGERS = ("django.tasks", "django_tasks")
 
 _INTERRUPTED = f"{JobInterrupted.__module__}.{JobInterrupted.__qualname__}"
 
 
-def is_active() -> bool:
+def built_in() -> list[Any]:
+    """The middleware, if the project has initialised the SDK."""
     # Another thread may be half-way through importing the SDK, so the function may be missing.
     sdk: Any = sys.modules.get("sentry_sdk")
-    if sdk is None or not hasattr(sdk, "is_initialized"):
-        return False
-    return bool(sdk.is_initialized()) and _major() in (2, 3)
+    if not (hasattr(sdk, "is_initialized") and sdk.is_initialized() and _major() in (2, 3)):
+        return []
+    return [_middleware()]
 
 
-@contextmanager
-def trace_send(sending: "Sending") -> Iterator[None]:
-    """If the caller is being traced, add a span for its enqueue, and pass the trace to the jobs."""
-    if _spans().get_current_span() is None:
-        yield
-        return
-    with _child_span("queue.publish", sending.worker or "enqueue_many") as span:
-        headers = {"sentry-trace": _sdk().get_traceparent(), "baggage": _sdk().get_baggage()}
-        sending.meta[META_KEY] = {name: value for name, value in headers.items() if value}
-        yield
-        if sending.queue:
-            _describe(span, _message_attributes(sending.ids[0], sending.queue))
-        else:
-            _describe(span, {"messaging.batch.message_count": len(sending.ids)})
+@cache
+def _middleware() -> "_Reporting":
+    """We send an event for each failure, so the log record that reports it must make none."""
+    from sentry_sdk.integrations import logging
+
+    ignore = logging.ignore_logger_for_events if _major() >= 3 else logging.ignore_logger
+    ignore("django_moul.jobs")
+    _sdk().Scope.get_global_scope().add_event_processor(_drop_task_record)
+    signals.job_discarded.connect(_report_interruption)
+    return _Reporting()
 
 
-@contextmanager
-def watch(attempt: "Attempt") -> Iterator[None]:
-    """Give an attempt a scope of its own, and a span in the trace of the code that enqueued it."""
-    replace_failure_records()
-    with _scope_of(attempt.claim), _root_span(attempt.claim) as span:
-        attributes = _message_attributes(attempt.id, attempt.queue) | {
-            "messaging.message.body.size": len(attempt.claim.args.encode()),
-            "messaging.message.retry.count": attempt.attempt - 1,
-            "messaging.message.receive.latency": max(0, attempt.waited * 1000),
-        }
-        _describe(span, attributes)
-        yield
-        if attempt.error is None:
+class _Reporting:
+    async_safe = True
+
+    def __call__(self, attempt: "Attempt") -> Any:
+        return _awatch(attempt) if attempt.is_async else _watch(attempt)
+
+    @contextmanager
+    def trace_send(self, sending: "Sending") -> Iterator[None]:
+        """If the caller is traced, add a span for its enqueue, and pass the trace to the jobs."""
+        if _spans().get_current_span() is None:
+            yield
             return
-        if _is_streaming():
-            span.status = "error"
-        else:
-            span.set_status("internal_error")
+        with _publish_span(sending.worker or "enqueue_many") as span:
+            _describe(span, {"messaging.system": "django_moul"})
+            headers = {"sentry-trace": _sdk().get_traceparent(), "baggage": _sdk().get_baggage()}
+            sending.meta[META_KEY] = {name: value for name, value in headers.items() if value}
+            yield
+            if sending.queue:
+                _describe(span, _message_attributes(sending.ids[0], sending.queue))
+            else:
+                _describe(span, {"messaging.batch.message_count": len(sending.ids)})
+
+    def report_lost(self, claim: Claim, error: BaseException, stack: str = "") -> None:
+        """Send the event of a failure that no middleware saw, as when the job's process died."""
+        with _scope_of(claim):
+            _continue_trace(claim)
+            _send(claim, error, stack)
+
+    def flush(self) -> None:
+        """Wait briefly for events to be sent, since a process that leaves abruptly loses them."""
+        _sdk().flush(FLUSH_SECONDS)
 
 
-def report(claim: Claim, error: BaseException, stack: str = "") -> None:
-    """Send the event of a failed attempt, from inside `watch`. This runs the project's hooks."""
+@contextmanager
+def _watch(attempt: "Attempt") -> Iterator[None]:
+    with _traced(attempt):
+        try:
+            yield
+        finally:
+            _report(attempt)
+
+
+@asynccontextmanager
+async def _awatch(attempt: "Attempt") -> AsyncIterator[None]:
+    with _traced(attempt):
+        try:
+            yield
+        finally:
+            if attempt.error is not None:
+                # The project's hooks may block, and a job that has timed out is being cancelled.
+                await runtime.protect_from_cancel(partial(sync_to_async(_report), attempt))
+
+
+@contextmanager
+def _traced(attempt: "Attempt") -> Iterator[None]:
+    """Give an attempt a scope of its own, and a span in the trace of the code that enqueued it.
+
+    The span is not shown the handler's exception, since a job also snoozes by raising one.
+    """
+    entered = ExitStack()
+    with attempt.contained("starting its Sentry span"):
+        entered.enter_context(_scope_of(attempt.claim))
+        span = entered.enter_context(_root_span(attempt.claim))
+        entered.callback(_describe_attempt, span, attempt)
+    try:
+        yield
+    finally:
+        with attempt.contained("ending its Sentry span"):
+            entered.close()
+
+
+def _describe_attempt(span: Any, attempt: "Attempt") -> None:
+    attributes = _message_attributes(attempt.id, attempt.queue) | {
+        "messaging.message.body.size": len(attempt.claim.args.encode()),
+        "messaging.message.retry.count": attempt.attempt - 1,
+        "messaging.message.receive.latency": max(0, attempt.waited * 1000),
+    }
+    _describe(span, attributes)
+    if attempt.error is None:
+        return
+    if _is_streaming():
+        span.status = "error"
+    else:
+        span.set_status("internal_error")
+
+
+def _report(attempt: "Attempt") -> None:
+    for job in attempt.failed_jobs():
+        assert job.error is not None
+        with job.contained("telling Sentry of its failure"):
+            _send(job.claim, job.error, job.stack)
+
+
+def _send(claim: Claim, error: BaseException, stack: str) -> None:
+    """Send the event of a failed attempt. This runs the project's hooks."""
     options = {} if _major() >= 3 else {"client_options": _sdk().get_client().options}
     mechanism = {"type": "django_moul", "handled": False}
     event, hint = _sdk().utils.event_from_exception(error, mechanism=mechanism, **options)
@@ -87,35 +160,6 @@ def report(claim: Claim, error: BaseException, stack: str = "") -> None:
         if stack:
             event["extra"] = {"stack": stack}
     _sdk().capture_event(event, hint=hint)
-
-
-def report_crash(claim: Claim, error: BaseException, stack: str = "") -> None:
-    """Send the event of a failure that `watch` did not see, as when the job's process died."""
-    if is_active():
-        with _scope_of(claim):
-            _continue_trace(claim)
-            report(claim, error, stack)
-
-
-def replace_failure_records() -> None:
-    """Send our own event for each failure, and none for the log record that reports it."""
-    if is_active():
-        _replace_once()
-
-
-def flush() -> None:
-    """Wait briefly for events to be sent, since a process that leaves abruptly would lose them."""
-    _sdk().flush(FLUSH_SECONDS)
-
-
-@cache
-def _replace_once() -> None:
-    from sentry_sdk.integrations import logging
-
-    ignore = logging.ignore_logger_for_events if _major() >= 3 else logging.ignore_logger
-    ignore("django_moul.jobs")
-    _sdk().Scope.get_global_scope().add_event_processor(_drop_task_record)
-    signals.job_discarded.connect(_report_interruption)
 
 
 def _drop_task_record(event: Any, hint: Any) -> Any:
@@ -145,7 +189,7 @@ def _report_interruption(job: "Job", **kwargs: object) -> None:
         unique_key=None,
         gate=None,
     )
-    report_crash(claim, JobInterrupted(last["message"]))
+    _middleware().report_lost(claim, JobInterrupted(last["message"]))
 
 
 @contextmanager
@@ -212,7 +256,10 @@ def _major() -> int:
 
 
 def _is_streaming() -> bool:
-    return _major() >= 3 or _sdk().get_client().options.get("trace_lifecycle") == "stream"
+    options = _sdk().get_client().options
+    experiments = options.get("_experiments") or {}
+    lifecycle = options.get("trace_lifecycle") or experiments.get("trace_lifecycle")
+    return _major() >= 3 or lifecycle == "stream"
 
 
 def _spans() -> Any:
@@ -255,12 +302,17 @@ def _root_span(claim: Claim) -> Any:
     return _spans().start_span(name=claim.worker, attributes=attributes, parent_span=None)
 
 
-def _child_span(operation: str, name: str) -> Any:
+def _publish_span(name: str) -> Any:
     if not _is_streaming():
-        span = _sdk().start_span(op=operation)
+        span = _sdk().start_span(op=PUBLISH)
         span.description = name  # The argument for it changed its name within version 2.
         return span
-    attributes = {"sentry.op": operation, "sentry.origin": ORIGIN}
+    current = _spans().get_current_span()
+    known = current.get_attributes()
+    is_of_task = known.get("sentry.origin") == DJANGO_ORIGIN and known.get("sentry.op") == PUBLISH
+    if is_of_task and "messaging.system" not in known:
+        return nullcontext(current)  # Version 3 has itself opened one around `Task.enqueue`.
+    attributes = {"sentry.op": PUBLISH, "sentry.origin": ORIGIN}
     return _spans().start_span(name=name, attributes=attributes)
 
 

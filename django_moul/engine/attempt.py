@@ -12,17 +12,17 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, ClassVar
 
 from asgiref.sync import sync_to_async
 from msgspec.structs import replace
 
-from django_moul import conf, reporting, runtime, serialization, signals, validation
-from django_moul.contrib import sentry
+from django_moul import reporting, runtime, serialization, signals, validation
 from django_moul.engine.log_buffer import LogBuffer
 from django_moul.exceptions import CannotRun, Discard, InvalidJob, Retry, Snooze
+from django_moul.jobs import layers
 from django_moul.jobs.context import RunningJob
 from django_moul.jobs.worker import Worker, default_backoff
 from django_moul.models import Job
@@ -53,6 +53,7 @@ class Attempt(RunningJob):
     is_forked = False  # True only in a child process that the handler made.
     exception: BaseException | None = None  # What the handler raised, even if it is no failure.
     error: BaseException | None = None  # What the attempt failed with, even if nothing raised it.
+    stack = ""  # Where the handler was when it timed out.
 
     def __init__(
         self, claim: Claim, handler: Worker[..., Any] | None, claimed_at: float = 0
@@ -64,7 +65,7 @@ class Attempt(RunningJob):
 
     def layers(self) -> list[Callable[[Any], Any]]:
         """The middleware to run the handler in, outermost first."""
-        wrappers = conf.settings().wrappers
+        wrappers = layers.in_force()
         return wrappers + self.innermost if wrappers else wrappers
 
     def bind(self) -> Callable[[], Any]:
@@ -173,6 +174,7 @@ class Attempt(RunningJob):
     def failed(self, error: BaseException, trace: str | None = None) -> Outcome:
         """`trace` is given for a timeout, which is retried whatever `retry_on` says."""
         self.error = error
+        self.stack = trace or ""
         self.has_chosen_delay = False
         is_excluded = trace is None and not self._may_retry(error)
         ending = Ending.DISCARDED if is_excluded or isinstance(error, Discard) else Ending.FAILED
@@ -204,6 +206,10 @@ class Attempt(RunningJob):
             return outcome.failure
         return None
 
+    def failed_jobs(self) -> "list[Attempt]":
+        """An attempt, with its `error`, for each job that has failed by itself or for them all."""
+        return [] if self.error is None else [self]
+
     def close(self, outcome: Outcome) -> Outcome:
         """The last step, once the handler and the middleware have ended."""
         if self.log:
@@ -230,29 +236,29 @@ class Attempt(RunningJob):
     # These run the project's code. Nothing that it raises may change how the job ends.
 
     def announce(self) -> None:
-        with self._contained("sending job_started"):
+        with self.contained("sending job_started"):
             signals.job_started.send_robust(Job, job=self)
 
     def report(self, outcome: Outcome) -> Outcome:
         """Log the outcome's failure, if it has one, and choose the delay before a retry."""
         if not outcome.failure:
             return outcome
-        with self._contained("logging", outcome.failure.line):
+        with self.contained("logging", outcome.failure.line):
             reporting.about(self.worker, partial(self._log, outcome.ending))
         if outcome.ending is Ending.FAILED and not self.has_chosen_delay:
             assert self.handler
             outcome.delay = default_backoff(self.attempt)
-            with self._contained("choosing its backoff"):
+            with self.contained("choosing its backoff"):
                 outcome.delay = self.handler.backoff(self.attempt)
         return outcome
 
     def report_late(self, outcome: Outcome) -> Outcome:
         """Report and close an outcome that was decided outside the executor."""
         self.report(outcome)
-        if outcome.failure and self.error is not None and sentry.is_active():
-            with self._contained("telling Sentry of", outcome.failure.line):
-                sentry.report_crash(self.claim, self.error, outcome.failure.traceback)
-                sentry.flush()  # The process may be about to end.
+        if self.error is not None:
+            with self.contained("telling middleware of its failure"):
+                for report in layers.hooks("report_lost"):
+                    report(self.claim, self.error, self.stack)
         return self.close(outcome)
 
     async def areport(self, outcome: Outcome) -> Outcome:
@@ -260,22 +266,6 @@ class Attempt(RunningJob):
             return outcome
         # A job that has timed out is being cancelled, and its failure must still be reported.
         return await runtime.protect_from_cancel(partial(sync_to_async(self.report), outcome))
-
-    @contextmanager
-    def watched_by_sentry(self) -> Iterator[None]:
-        watching = ExitStack()
-        with self._contained("starting its Sentry span"):
-            watching.enter_context(sentry.watch(self))
-        try:
-            yield
-        finally:
-            with self._contained("ending its Sentry span"):
-                watching.close()
-
-    def report_to_sentry(self, outcome: Outcome) -> None:
-        if outcome.failure and self.error is not None:
-            with self._contained("telling Sentry of", outcome.failure.line):
-                sentry.report(self.claim, self.error, outcome.failure.traceback)
 
     def _log(self, ending: Ending) -> None:
         job = (self.worker, self.id)
@@ -291,7 +281,7 @@ class Attempt(RunningJob):
             logger.error("%s %s %s", *job, what, exc_info=self.error, extra=extra)
 
     @contextmanager
-    def _contained(self, activity: str, subject: str = "") -> Iterator[None]:
+    def contained(self, activity: str, subject: str = "") -> Iterator[None]:
         """Print an error in place of raising it. It is not logged, as logging may be its cause."""
         try:
             yield

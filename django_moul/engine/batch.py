@@ -137,12 +137,10 @@ class BatchAttempt(Attempt):
             single.report(part)
         return outcome
 
-    def report_to_sentry(self, outcome: Outcome) -> None:
-        if outcome.parts is None:
-            super().report_to_sentry(outcome)
-            return
-        for single, part in self._failures:
-            single.report_to_sentry(part)
+    def failed_jobs(self) -> list[Attempt]:
+        singles = [single for single, _ in self._failures]
+        is_in_parts = any(single.error is self.error for single in singles)
+        return singles if is_in_parts else super().failed_jobs()
 
     def close(self, outcome: Outcome) -> Outcome:
         self._failures.clear()

@@ -19,7 +19,6 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.urls import set_script_prefix
 
 from django_moul import conf, runtime, signals
-from django_moul.contrib import sentry
 from django_moul.engine import atomic, forks, middleware, subprocesses
 from django_moul.engine.attempt import CLEANUP, Attempt
 from django_moul.exceptions import CannotRun
@@ -34,8 +33,6 @@ def execute(attempt: Attempt) -> Outcome:
     call = _prepare(attempt)
     if isinstance(call, Outcome):
         outcome = attempt.report(call)
-    elif sentry.is_active():
-        outcome = _run_under_sentry(attempt, call)
     else:
         outcome = _run_in_middleware(attempt, call)
     return attempt.close(outcome)
@@ -45,8 +42,6 @@ async def aexecute(attempt: Attempt) -> Outcome:
     call = _prepare(attempt)
     if isinstance(call, Outcome):
         outcome = await attempt.areport(call)
-    elif sentry.is_active():
-        outcome = await _arun_under_sentry(attempt, call)
     else:
         outcome = await _arun_in_middleware(attempt, call)
     return attempt.close(outcome)
@@ -73,13 +68,6 @@ def _prepare(attempt: Attempt) -> Call | Outcome:
 
 
 # Sync handlers, from the outside in.
-
-
-def _run_under_sentry(attempt: Attempt, call: Call) -> Outcome:
-    with attempt.watched_by_sentry():
-        outcome = _run_in_middleware(attempt, call)
-        attempt.report_to_sentry(outcome)
-    return outcome
 
 
 def _run_in_middleware(attempt: Attempt, call: Call) -> Outcome:
@@ -124,15 +112,6 @@ async def _wait_for(awaitable: Awaitable[object]) -> object:
 
 
 # Async handlers, from the outside in.
-
-
-async def _arun_under_sentry(attempt: Attempt, call: Call) -> Outcome:
-    with attempt.watched_by_sentry():
-        outcome = await _arun_in_middleware(attempt, call)
-        if outcome.failure:
-            report = sync_to_async(attempt.report_to_sentry)
-            await runtime.protect_from_cancel(partial(report, outcome))
-    return outcome
 
 
 def _arun_in_middleware(attempt: Attempt, call: Call) -> Awaitable[Outcome]:

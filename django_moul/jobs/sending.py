@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from django_moul import conf, serialization
-from django_moul.contrib import sentry
+from django_moul import serialization
+from django_moul.jobs import layers
 from django_moul.store.insert import Prepared, Template
 
 Tracer = Callable[["Sending"], AbstractContextManager[None]]
@@ -34,8 +34,7 @@ class Sending:
 
 
 def tracers() -> list[Tracer]:
-    found = [layer.trace_send for layer in conf.settings().wrappers if hasattr(layer, "trace_send")]
-    return [sentry.trace_send, *found] if sentry.is_active() else found
+    return layers.hooks("trace_send")
 
 
 @contextmanager

@@ -73,7 +73,7 @@ def run_jobs(options):
 
     sentry.start(auto_enabling_integrations=False, **options)
     sentry_sdk.Scope.get_global_scope().set_tag("region", "eu")
-    is_streaming = sentry_sdk.VERSION >= "3" or "trace_lifecycle" in options
+    is_streaming = sentry_sdk.VERSION >= "3" or "stream" in str(options)
     start = sentry_sdk.traces.start_span if is_streaming else sentry_sdk.start_transaction
     with start(name="view"):
         jobs = {"personal": log_in.enqueue(ADDRESS, PASSWORD).id}
@@ -96,6 +96,7 @@ def case(name, major, options, sends_arguments, slow=True, **moul):
     [
         case("2", 2, {}, False, slow=False),
         case("3", 3, {}, False, slow=False),
+        case("2-experimental-streaming", 2, {"_experiments": {"trace_lifecycle": "stream"}}, False),
         case("3-opted-in", 3, {}, True, SENTRY_ARGUMENTS=True),
         case("2-streaming-pii", 2, {"trace_lifecycle": "stream", "send_default_pii": True}, True),
         case(
@@ -143,6 +144,27 @@ def test_each_attempt_has_its_own_scope_event_and_span(site, major, options, mou
     assert bulk.trace == published.trace
     assert len({published.trace, failed.trace, snoozed.trace}) == 3
     assert [span.is_error for span in (bulk, failed, snoozed)] == [False, True, False]
+
+
+def enqueue_task():
+    import sentry_sdk
+
+    sentry.start()
+    with sentry_sdk.traces.start_span(name="view"):
+        record("enqueued", id=end_task_badly.enqueue("raise").id)
+    drain(raise_errors=False)
+    sentry_sdk.flush()
+
+
+@pytest.mark.slow
+@pytest.mark.on("sqlite")
+def test_a_task_has_one_publish_span_beside_the_sdks_django_integration(site):
+    tasks = {"default": {"BACKEND": "django_moul.backend.MoulBackend"}}
+    process = site.call(enqueue_task, env=sentry.environment(3), TASKS=tasks)
+    assert process.wait(60) == 0, process.output
+    (task,), (published,) = happened("enqueued"), sentry.spans("queue.publish")
+    assert published.data["messaging.message.id"] == task.id
+    assert [span.parent for span in sentry.spans("queue.process")] == [published.id]
 
 
 @pytest.mark.slow

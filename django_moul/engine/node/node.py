@@ -18,7 +18,6 @@ from asgiref.sync import ThreadSensitiveContext
 from django.dispatch import Signal
 
 from django_moul import conf, notify, runtime, signals
-from django_moul.contrib import sentry
 from django_moul.engine import callbacks, stop_signals, subprocesses
 from django_moul.engine.config import Assignment
 from django_moul.engine.database_thread import DatabaseThread
@@ -30,6 +29,7 @@ from django_moul.engine.node.slots import Slots
 from django_moul.engine.node.step_writer import StepWriter
 from django_moul.engine.serial import SerialExecutor
 from django_moul.engine.shared import SharedFile
+from django_moul.jobs import layers
 from django_moul.models import Node as NodeRow
 from django_moul.notify.fifo import FifoListener
 from django_moul.store.databases import database, disconnect
@@ -178,8 +178,8 @@ class Node:
 def _exit_abruptly(code: int) -> NoReturn:
     """Exit hooks will not run, so send off what we know to be buffered."""
     callbacks.flush(FLUSH_SECONDS)
-    if sentry.is_active():
-        sentry.flush()
+    for flush in layers.hooks("flush"):
+        flush()
     for stream in sys.stdout, sys.stderr:
         with suppress(Exception):
             stream.flush()

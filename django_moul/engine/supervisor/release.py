@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from django_moul import notify, reporting
-from django_moul.contrib import sentry
 from django_moul.engine import callbacks
 from django_moul.engine.ledger import WHOLE_BATCH, Entry, Stage
 from django_moul.engine.supervisor import lease_files
 from django_moul.exceptions import WorkerDied
-from django_moul.jobs import registry
+from django_moul.jobs import layers, registry
 from django_moul.jobs.worker import default_backoff
 from django_moul.store import nodes
 from django_moul.store.databases import Database
@@ -37,7 +36,7 @@ class Remains:
 
 def release_jobs_of(db: Database, node: str, remains: Remains) -> bool:
     """Record an outcome for each job that the node held. False if some must be tried again."""
-    sentry.replace_failure_records()
+    reporters = layers.hooks("report_lost")
     claims = nodes.claims(db, node)
     running = [job for job in claims if _was_running(job, remains)]
     # This may import a worker and call its backoff, so it is done with no lock held.
@@ -58,7 +57,8 @@ def release_jobs_of(db: Database, node: str, remains: Remains) -> bool:
     for outcome in outcomes:
         if outcome.failure and outcome.ending is Ending.CRASHED and outcome not in left:
             error = WorkerDied(outcome.failure.message)
-            callbacks.signal_thread.call_soon(partial(sentry.report_crash, outcome.claim, error))
+            for report in reporters:
+                callbacks.signal_thread.call_soon(partial(report, outcome.claim, error))
     return not left
 
 
@@ -122,6 +122,6 @@ def _log_death(node: str, remains: Remains, running: list[Claim]) -> None:
         detail = f"The likely cause is the only job that was running, {names}."
     else:
         detail = f"These jobs were running, and will each next run alone: {names}."
-    # Each job that was running gets a Sentry event, and the jobs' logger makes no second one.
+    # Middleware reports each job that was running, and so it ignores the jobs' logger.
     log = jobs_logger if running else logger
     log.error("Node %s died (%s). %s", node, remains.death, detail, extra={"never_merge": True})
