@@ -13,6 +13,7 @@ from django.utils.module_loading import autodiscover_modules, import_string
 from django_moul import conf
 from django_moul.jobs import enqueue
 from django_moul.store.databases import set_up
+from django_moul.store.databases.sqlite import aliases
 
 
 class MoulConfig(AppConfig):
@@ -23,13 +24,14 @@ class MoulConfig(AppConfig):
     def import_models(self) -> None:
         super().import_models()
         import_module("django_moul.models.internal")
+        aliases.install()  # Not in `ready`: an app that is ready before ours may open a connection.
 
     def ready(self) -> None:
         from django_moul import checks
         from django_moul.models import dates
         from django_moul.store import old_causes
 
-        dates.set_up()
+        dates.install()
         connection_created.connect(set_up)
         post_migrate.connect(old_causes.mask_after_upgrade, sender=self)
         # A node must know the django.tasks backend before it meets a task.

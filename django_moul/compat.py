@@ -1,49 +1,22 @@
-"""Every use of a part of Django that it does not document. tests/test_compat.py pins each one."""
+"""The parts of Django that we use and it does not document. tests/test_compat.py pins each one.
+
+Nothing here changes a class. That is done in `patches.py` alone.
+"""
 
 import logging
-import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from django.core.cache import caches
-from django.core.handlers.base import BaseHandler
 from django.db import connections
-from django.db.backends.sqlite3.base import DatabaseWrapper as SQLiteWrapper
+from django.db.backends.sqlite3 import base as sqlite_backend
 from django.db.models.functions.datetime import TruncBase as TruncBase  # Of TruncDate and the rest.
 from django.utils.functional import cached_property
 
-View = Callable[..., Any]
 
-
-def extend_sqlite_connections(extend: Callable[[type], type]) -> None:
-    """Open every SQLite connection as the class that `extend` makes of the one it would have."""
-    original = SQLiteWrapper.get_connection_params
-
-    def get_connection_params(self: Any) -> Any:
-        params = original(self)
-        return params | {"factory": extend(params.get("factory", sqlite3.Connection))}
-
-    SQLiteWrapper.get_connection_params = get_connection_params  # type: ignore[method-assign]
-
-
-def wrap_atomic_views(wrap: Callable[[View, list[str], Callable[[View], View]], View]) -> None:
-    """Take part in ATOMIC_REQUESTS.
-
-    `wrap` gets a view, the aliases on which it is to be atomic, and the function that makes it so.
-    """
-    original = BaseHandler.make_view_atomic
-
-    def make_view_atomic(self: Any, view: View) -> View:
-        exempt = getattr(view, "_non_atomic_requests", ())
-        aliases = [
-            alias
-            for alias, settings in connections.settings.items()
-            if settings["ATOMIC_REQUESTS"] and alias not in exempt
-        ]
-        return wrap(view, aliases, lambda inner: original(self, inner))
-
-    BaseHandler.make_view_atomic = make_view_atomic  # type: ignore[method-assign,assignment]
+def sqlite_module() -> Any:
+    """The driver through which Django's SQLite backend connects. Some sites put in another."""
+    return sqlite_backend.Database  # type: ignore[attr-defined]
 
 
 def sqlite_time_in_zone(sql: str, params: Any, zone: str) -> tuple[str, tuple[Any, ...]]:
@@ -158,15 +131,10 @@ def abandon_connection(wrapper: Any) -> None:
     wrapper.in_atomic_block = False
 
 
-def intercept_sqlite_connections(new_driver: Callable[..., Any]) -> None:
-    SQLiteWrapper.get_new_connection = new_driver  # type: ignore[method-assign]
-
-
-def intercept_cache_creation(create: Callable[[str], Any]) -> Callable[[str], Any]:
-    """Supply the backend whenever a context first uses a cache. Returns Django's own way."""
-    original = caches.create_connection
-    caches.create_connection = create  # type: ignore[method-assign,assignment]
-    return original
+def is_atomic_on(view: Callable[..., Any], alias: str) -> bool:
+    """Whether ATOMIC_REQUESTS puts this view in a transaction on this alias."""
+    is_exempt = alias in getattr(view, "_non_atomic_requests", ())
+    return bool(connections.settings[alias]["ATOMIC_REQUESTS"]) and not is_exempt
 
 
 def is_in_test_transaction_only(connection: Any) -> bool:

@@ -12,11 +12,12 @@ from django.db.utils import ConnectionHandler
 from django.dispatch import Signal
 from django.test.utils import CaptureQueriesContext
 
-from django_moul import compat
-from django_moul.store.databases.sqlite import driver
+from django_moul import compat, patches
+from django_moul.store.databases.sqlite import aliases, driver
 from tests.app.models import Counter
 
 
+@pytest.mark.on("sqlite")
 def test_a_sqlite_connection_is_of_our_class_and_of_the_projects(db):
     class Own(sqlite3.Connection):
         pass
@@ -29,13 +30,11 @@ def test_a_sqlite_connection_is_of_our_class_and_of_the_projects(db):
     other.connection.close()
 
 
-def test_views_are_made_atomic_through_our_wrapper(monkeypatch):
-    monkeypatch.setattr(BaseHandler, "make_view_atomic", BaseHandler.make_view_atomic)
+def test_a_view_says_on_which_aliases_it_is_atomic(monkeypatch):
+    assert not compat.is_atomic_on(print, "default")
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
-    compat.wrap_atomic_views(lambda view, aliases, make_atomic: aliases)
-    exempt = transaction.non_atomic_requests(lambda request: None)
-    assert BaseHandler().make_view_atomic(lambda request: None) == ["default"]
-    assert BaseHandler().make_view_atomic(exempt) == []
+    assert compat.is_atomic_on(print, "default")
+    assert not compat.is_atomic_on(transaction.non_atomic_requests(lambda request: None), "default")
 
 
 def test_an_async_view_is_still_refused_under_atomic_requests(monkeypatch):
@@ -43,6 +42,7 @@ def test_an_async_view_is_still_refused_under_atomic_requests(monkeypatch):
         pass
 
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+    aliases.install()
     with pytest.raises(RuntimeError, match="async views"):
         BaseHandler().make_view_atomic(view)
 
@@ -120,7 +120,7 @@ def test_open_atomic_blocks_can_be_rolled_back(transactional_db):
 
 def test_a_new_context_gets_its_cache_backend_from_us(monkeypatch):
     monkeypatch.setattr(caches, "create_connection", caches.create_connection)
-    compat.intercept_cache_creation(lambda alias: f"ours for {alias}")
+    patches.cache_creation(lambda alias: f"ours for {alias}")
     assert Context().run(lambda: caches["default"]) == "ours for default"
 
 

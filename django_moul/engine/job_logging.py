@@ -1,89 +1,110 @@
 """Marking the log records that are made during a job, and showing or keeping them.
 
-A root handler would not do. It misses loggers that do not propagate, and it gets no INFO records
-unless the root's level is lowered, which would flood the project's own handlers. A record factory
-would make `extra={"worker": …}` raise. So `install` wraps two methods of `logging.Logger`.
-Outside a job they do as they did, and inside one the project's handlers get the same records.
-
-It also wraps `logging.Handler.handle`, for log handlers that use the ORM in an async job.
+Outside a job `logging` does as it did, and inside one the project's handlers get the same records.
 """
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
 from functools import cache, partial
 
 from django.core.exceptions import SynchronousOnlyOperation
 
+from django_moul import patches
 from django_moul.engine import callbacks
 from django_moul.engine.attempt import Attempt
 from django_moul.jobs.context import CURRENT
+from django_moul.patches import Method
 
 # Shows handlers' records from INFO up, or from its own level if that is higher.
-console: logging.Handler | None = None
-
-_is_enabled_for_project = logging.Logger.isEnabledFor
-_handle_for_project = logging.Logger.handle
-_emit_for_project = logging.Handler.handle
+_console: logging.Handler | None = None
 
 
 @cache
-def install() -> None:
-    global _is_enabled_for_project, _handle_for_project, _emit_for_project
-    # Another library may have wrapped them since this module was imported.
-    _is_enabled_for_project = logging.Logger.isEnabledFor
-    _handle_for_project = logging.Logger.handle
-    _emit_for_project = logging.Handler.handle
-    logging.Logger.isEnabledFor = _is_enabled_for  # type: ignore[method-assign]
-    logging.Logger.handle = _handle  # type: ignore[method-assign]
-    logging.Handler.handle = _emit  # type: ignore[method-assign]
+def install() -> AbstractContextManager[None]:
+    block = marking()
+    block.__enter__()
+    return block
 
 
-def _is_enabled_for(self: logging.Logger, level: int) -> bool:
-    if _is_enabled_for_project(self, level):
-        return True
-    attempt = CURRENT.get(None)
-    if not isinstance(attempt, Attempt):
-        return False
-    is_wanted = level >= min(attempt.log_level, _console_level())
-    return is_wanted and not _is_silenced(self, level)
+def marking() -> AbstractContextManager[None]:
+    """Mark the records of the jobs that run within this block, and keep those that ask for it."""
+    return patches.loggers(_enabled_for_jobs_too, _handling_jobs_records)
 
 
-def _handle(self: logging.Logger, record: logging.LogRecord) -> None:
-    attempt = CURRENT.get(None)
-    if not isinstance(attempt, Attempt) or self.disabled:
-        return _handle_for_project(self, record)
+@contextmanager
+def in_worker(console: logging.Handler) -> Iterator[None]:
+    """As `marking`, for a process that has a console and an event loop of ours."""
+    global _console
+    _console = console
+    try:
+        with marking(), patches.log_handlers(_off_the_loop_if_need_be):
+            yield
+    finally:
+        _console = None
+
+
+def _enabled_for_jobs_too(is_enabled_for_project: Method) -> Method:
+    def is_enabled_for(self: logging.Logger, level: int) -> bool:
+        if is_enabled_for_project(self, level):
+            return True
+        attempt = CURRENT.get(None)
+        if not isinstance(attempt, Attempt):
+            return False
+        is_wanted = level >= min(attempt.log_level, _console_level())
+        return is_wanted and not _is_silenced(self, level)
+
+    return is_enabled_for
+
+
+def _handling_jobs_records(handle_for_project: Method) -> Method:
+    def handle(self: logging.Logger, record: logging.LogRecord) -> None:
+        attempt = CURRENT.get(None)
+        if isinstance(attempt, Attempt) and not self.disabled:
+            _handle(attempt, self, record)
+        else:
+            handle_for_project(self, record)
+
+    return handle
+
+
+def _handle(attempt: Attempt, logger: logging.Logger, record: logging.LogRecord) -> None:
     vars(record).setdefault("job_id", attempt.id)
     vars(record).setdefault("worker", attempt.worker)
     # The logger's filters come first, since they may take secrets out.
-    kept = self.filter(record)
+    kept = logger.filter(record)
     if not kept:
-        return None
+        return
     if isinstance(kept, logging.LogRecord):
         record = kept
-    if not _is_ours(self):
+    if not _is_ours(logger):
         if record.levelno >= attempt.log_level:
             attempt.keep_record(record)
-        if console and record.levelno >= _console_level():
-            console.handle(record)
-    if _is_enabled_for_project(self, record.levelno):
-        self.callHandlers(record)
-    return None
+        if _console and record.levelno >= _console_level():
+            _console.handle(record)
+    if record.levelno >= logger.getEffectiveLevel() and record.levelno > logger.manager.disable:
+        logger.callHandlers(record)
 
 
-def _emit(self: logging.Handler, record: logging.LogRecord) -> bool:
+def _off_the_loop_if_need_be(handle_here: Method) -> Method:
     """On a node's event loop the ORM raises, and its error would replace the handler's own."""
-    try:
-        return _emit_for_project(self, record)
-    except SynchronousOnlyOperation:
-        if not callbacks.is_this_thread_protected():
-            raise
-    callbacks.log_thread.call_soon(partial(copy_context().run, _emit_for_project, self, record))
-    return True
+
+    def handle(self: logging.Handler, record: logging.LogRecord) -> object:
+        try:
+            return handle_here(self, record)
+        except SynchronousOnlyOperation:
+            if not callbacks.is_this_thread_protected():
+                raise
+        callbacks.log_thread.call_soon(partial(copy_context().run, handle_here, self, record))
+        return True
+
+    return handle
 
 
 def _console_level() -> float:
-    return max(logging.INFO, console.level) if console else math.inf
+    return max(logging.INFO, _console.level) if _console else math.inf
 
 
 def _is_ours(logger: logging.Logger) -> bool:

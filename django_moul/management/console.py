@@ -26,16 +26,14 @@ def logging_to(stream: Any, level: int) -> Iterator[None]:
     logger.setLevel(chosen or min(level, logger.getEffectiveLevel()))
     console.setLevel(level)
     logger.addHandler(console)
-    job_logging.install()
-    job_logging.console = console
     # Python prints a warning that has no handler. If it is a job's, we have shown it already.
     last_resort = logging.lastResort or logging.NullHandler()
     last_resort.addFilter(_is_outside_job)
     try:
-        yield
+        with job_logging.in_worker(console):
+            yield
     finally:
         last_resort.removeFilter(_is_outside_job)
-        job_logging.console = None
         logger.removeHandler(console)
         logger.setLevel(chosen)
         console.close()

@@ -5,29 +5,23 @@ zone, which is the database's TIME_ZONE, or the project's without USE_TZ. A `Mom
 in UTC, so it is first converted to the zone that Django assumes.
 """
 
-from collections.abc import Callable
 from datetime import datetime
-from functools import cache
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from django.db import models
-from django.db.models import lookups
-from django.db.models.functions import Extract, ExtractIsoYear, ExtractYear
+from django.conf import settings
+from django.db import DEFAULT_DB_ALIAS, connections, models
 
-from django_moul import compat
+from django_moul import compat, conf, patches
 from django_moul.fields import MomentField
+from django_moul.patches import Method
 
-AsSql = Callable[..., Any]
 
-_METHODS = ("as_sqlite", "as_mysql")
-_COMPARISONS = (
-    lookups.Exact,
-    lookups.GreaterThan,
-    lookups.GreaterThanOrEqual,
-    lookups.LessThan,
-    lookups.LessThanOrEqual,
-)
+def install() -> None:
+    # A router is not asked, since at start-up it may have no answer, for want of a tenant.
+    routable = list(connections) if settings.DATABASE_ROUTERS else [DEFAULT_DB_ALIAS]
+    chosen = conf.parse().database
+    patches.date_functions([chosen] if chosen else routable, _in_connection_zone, _without_range)
 
 
 class _InConnectionZone(models.Func):
@@ -46,7 +40,7 @@ class _InConnectionZone(models.Func):
         return f"COALESCE({converted}, {converted})", (*params, zone, *params, offset)
 
 
-def _in_connection_zone(original: AsSql) -> AsSql:
+def _in_connection_zone(original: Method) -> Method:
     def as_sql(function: Any, compiler: Any, connection: Any, **context: Any) -> Any:
         source = function.lhs
         is_truncated = isinstance(source, compat.TruncBase)  # Its zone has been dealt with.
@@ -59,30 +53,14 @@ def _in_connection_zone(original: AsSql) -> AsSql:
     return as_sql
 
 
-def _without_range(comparison: Any) -> AsSql:
+def _without_range(original: Method) -> Method:
     """Django compares a year by a range of times in the connection's zone, but ours are in UTC."""
 
     def as_sql(lookup: Any, compiler: Any, connection: Any) -> Any:
-        if isinstance(lookup.lhs.lhs.output_field, MomentField):
-            lookup = comparison(lookup.lhs, lookup.rhs)
-        return lookup.as_sql(compiler, connection)
+        year = lookup.lhs
+        if isinstance(year.lhs.output_field, MomentField):
+            as_numbers = year.output_field.get_lookup(lookup.lookup_name)
+            return compiler.compile(as_numbers(year, lookup.rhs))
+        return original(lookup, compiler, connection)
 
     return as_sql
-
-
-def _own_as_sql(function: Any, *args: Any, **context: Any) -> Any:
-    return function.as_sql(*args, **context)
-
-
-@cache
-def set_up() -> None:
-    # Django's documented way to vary a function by database. Other fields get the same SQL as ever.
-    for function in (Extract, compat.TruncBase):
-        for method in _METHODS:
-            setattr(function, method, _in_connection_zone(getattr(function, method, _own_as_sql)))
-    years: list[Any] = [ExtractYear, ExtractIsoYear]
-    for year in years:
-        for comparison in _COMPARISONS:
-            lookup = year.get_lookups()[comparison.lookup_name]
-            for method in _METHODS:
-                setattr(lookup, method, _without_range(comparison))

@@ -6,6 +6,8 @@ import tempfile
 from contextlib import suppress
 from functools import cache
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 
 def folder(connection: Any) -> str | None:
@@ -42,12 +44,15 @@ def _create_like_its_parent(path: str) -> None:
             os.chown(path, parent.st_uid, parent.st_gid)
 
 
-def sqlite_file(name: object) -> str:
-    """The path that a SQLite database's NAME stands for."""
-    return os.path.realpath(str(name).removeprefix("file:").partition("?")[0])
-
-
 @cache
+def sqlite_file(name: object) -> str:
+    """The path that a SQLite database's NAME stands for. It may be a path or a URI."""
+    path = str(name)
+    if path.startswith("file:"):
+        path = url2pathname(urlsplit(path).path)
+    return os.path.realpath(path)
+
+
 def beside(name: object) -> str:
     """The folder for the SQLite database with this NAME."""
     return f"{sqlite_file(name)}-moul"

@@ -16,6 +16,7 @@ from django.test import Client
 from django.urls import path
 
 from django_moul import enqueue_many, worker
+from django_moul.store.databases.sqlite import aliases
 from tests.app.models import Counter
 from tests.app.workers import echo
 from tests.engine.support import all_complete
@@ -102,6 +103,7 @@ def wal(transactional_db):
 @pytest.fixture
 def atomic_requests(wal, monkeypatch):
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+    aliases.install()  # As at the start of a site that has this setting.
     connection.close()
 
 
@@ -207,6 +209,7 @@ def test_a_mix_of_views_saves_logins_and_loops_beside_a_drain_has_no_error(
     site, monkeypatch, is_atomic
 ):
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", is_atomic)
+    aliases.install()
     connection.close()
     User.objects.create_superuser("ann", password="secret")
     groups = Group.objects.bulk_create(Group(name=str(n)) for n in range(6))

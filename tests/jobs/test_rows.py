@@ -12,7 +12,7 @@ from django.db.models.functions import ExtractHour, ExtractIsoYear, ExtractYear,
 from django.utils import timezone
 
 from django_moul import current_job, enqueue_many, pause, worker
-from django_moul.models import Job
+from django_moul.models import Job, dates
 from django_moul.testing import drain
 from tests.app.workers import echo
 from tests.events import happened, record
@@ -103,6 +103,7 @@ def in_tokyo(request, settings, monkeypatch):
         monkeypatch.setitem(connection.settings_dict, "TIME_ZONE", "Asia/Tokyo")
     settings.USE_TZ = request.param == "database zone"
     settings.TIME_ZONE = "Asia/Tokyo"
+    dates.install()  # As at the start of a site that has these settings.
 
 
 def test_date_lookups_use_the_projects_zone(in_tokyo):

@@ -10,7 +10,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from django_moul import compat
+from django_moul import patches
 from django_moul.engine.connections.sessions import IDLE_SECONDS
 from django_moul.jobs.context import CURRENT, RunningJob
 
@@ -30,7 +30,7 @@ class CacheLender:
     def __init__(self) -> None:
         self._spare: defaultdict[str, list[tuple[Any, float]]] = defaultdict(list)
         self._loans: dict[RunningJob, list[_Loan]] = {}
-        self._create = compat.intercept_cache_creation(self._lend)
+        self._create = patches.cache_creation(self._lend)
 
     def take_back(self, job: RunningJob) -> None:
         for alias, backend, options in self._loans.pop(job, ()):

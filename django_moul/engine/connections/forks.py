@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from django.db import NotSupportedError, connections
 
-from django_moul import compat
+from django_moul import compat, patches
 
 _inherited: list[Any] = []
 
@@ -25,7 +25,7 @@ def _disown_connections() -> None:
     for wrapper in connections.all(initialized_only=True):
         _inherited.append(wrapper.connection)
         compat.abandon_connection(wrapper)
-    compat.intercept_sqlite_connections(_refuse_sqlite)
+    patches.refuse_sqlite_connections(_refuse_sqlite)
 
 
 def _refuse_sqlite(*args: object) -> NoReturn:

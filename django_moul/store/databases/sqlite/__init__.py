@@ -11,18 +11,14 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, OperationalError
 
 from django_moul import serialization
-from django_moul.notify import folders
 from django_moul.store.databases.base import LANE_ORDER, Database
-from django_moul.store.databases.sqlite import aliases, write_lock
+from django_moul.store.databases.sqlite import aliases, driver, write_lock
 from django_moul.store.databases.sqlite.checkpoint import Checkpointer
 
 ENGINE_TIMEOUT_SECONDS = 10  # The engine tries again anyway, and a stop has to wait this long.
 LAST_CHECKPOINT_MILLISECONDS = 500
 WAL_SWITCH_SECONDS = 60
 WAL_RETRY_SECONDS = 0.01
-
-# On import, since an app that is ready before ours may already open a connection.
-aliases.install()
 
 
 class SQLite(Database):
@@ -45,8 +41,8 @@ class SQLite(Database):
 
     def driver_cursor(self) -> Any:
         # With the write lock held, the cursor of `driver.py` has nothing to add but its cost.
-        driver = self.connection.connection
-        return sqlite3.Cursor(driver) if self._holds_write_lock else driver.cursor()
+        opened = self.connection.connection
+        return sqlite3.Cursor(opened) if self._holds_write_lock else opened.cursor()
 
     def many_rows(self, columns: str, source: str, *params: Any) -> Sequence[Any]:
         # The driver gives up the GIL for each row, and would wait for it with the write lock held.
@@ -73,8 +69,10 @@ class SQLite(Database):
 
     def yield_write_lock(self) -> None:
         # A node needs no reminder, since it yields before each of its writes.
-        if not self.connection.in_atomic_block and not write_lock.is_node():
-            self.connection.ensure_connection()
+        if self.connection.in_atomic_block or write_lock.is_node():
+            return
+        self.connection.ensure_connection()
+        if isinstance(self.connection.connection, driver.Connection):
             self.connection.connection.writer.yield_to_others()
 
     def dedicate(self) -> None:
@@ -104,7 +102,7 @@ class SQLite(Database):
 
     def finish(self) -> None:
         # A stop must stay short, so if the site keeps the lock the log stays as it is.
-        with suppress(Error, sqlite3.Error), closing(self.connection):
+        with suppress(Error), closing(self.connection):
             self.execute(f"PRAGMA busy_timeout={LAST_CHECKPOINT_MILLISECONDS}")
             self._checkpointer.run()
 
@@ -114,8 +112,7 @@ class SQLite(Database):
 
     @cached_property
     def _checkpointer(self) -> Checkpointer:
-        path = folders.sqlite_file(self.connection.settings_dict["NAME"])
-        return Checkpointer(path, self.transaction)
+        return Checkpointer(self.connection, self.transaction)
 
     def _project_set(self, word: str) -> bool:
         return aliases.project_set(self.connection, word)

@@ -4,19 +4,21 @@ Jobs may write to any alias, so all of them are covered, and not only the one th
 What the project has chosen in `OPTIONS` is left alone.
 """
 
-from collections.abc import Callable, Sequence
-from functools import wraps
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction
 from django.db import connections
 from django.http import HttpRequest
 
-from django_moul import compat, models
-from django_moul.compat import View
+from django_moul import compat, models, patches
 from django_moul.notify import folders
+from django_moul.patches import Method
 from django_moul.store.databases.sqlite import driver, write_lock
 from django_moul.store.databases.sqlite.checkpoint import BACKSTOP_PAGES, LONG_LOG_BYTES
+
+View = Callable[..., Any]
 
 # Waiters poll for the lock, so among many an unlucky one outlasts the usual five seconds.
 BUSY_TIMEOUT_MILLISECONDS = 30_000
@@ -25,18 +27,33 @@ SAFE_METHODS = ("GET", "HEAD", "OPTIONS", "TRACE")
 
 def install() -> None:
     """Cover the connections that this process opens from now on."""
-    compat.extend_sqlite_connections(lambda given: driver.extended(given, driver.Connection))
-    compat.wrap_atomic_views(_let_reading_requests_share)
+    patches.sqlite_connections(_with_our_driver)
+    patches.atomic_views(_letting_reading_requests_share)
+
+
+def _with_our_driver(get_new_connection: Method) -> Method:
+    def connect(wrapper: Any, conn_params: dict[str, Any]) -> Any:
+        factory = conn_params.get("factory", compat.sqlite_module().Connection)
+        if driver.can_extend(factory):
+            conn_params = conn_params | {"factory": driver.extended(factory, driver.Connection)}
+        return get_new_connection(wrapper, conn_params)
+
+    return connect
 
 
 def set_up(connection: Any) -> None:
-    """Adjust a connection that has just opened."""
+    """Adjust a wrapper that has just connected, perhaps to a connection that a job has left."""
     if _begins_immediate(connection):
         connection.transaction_mode = "IMMEDIATE"
+    opened = connection.connection
+    if isinstance(opened, driver.Connection):
+        if opened.is_set_up:
+            return
+        opened.is_set_up = True
+        opened.writer.is_urgent = hasattr(connection, "is_dedicated")
     for pragma in pragmas(connection):
-        connection.connection.execute(pragma)
+        opened.execute(pragma)
     if write_lock.is_node() and not connection.is_in_memory_db():
-        connection.connection.writer.is_urgent = hasattr(connection, "is_dedicated")
         folders.create(connection)  # Where the site announces its writes to this file.
 
 
@@ -53,7 +70,11 @@ def pragmas(connection: Any) -> list[str]:
 
 def project_set(connection: Any, word: str) -> bool:
     """Whether the alias's `init_command` mentions this pragma or value."""
-    return word in connection.settings_dict["OPTIONS"].get("init_command", "").lower()
+    return word in _init_command(connection.settings_dict)
+
+
+def _init_command(settings: dict[str, Any]) -> str:
+    return str(settings["OPTIONS"].get("init_command", "")).lower()
 
 
 def _begins_immediate(connection: Any) -> bool:
@@ -64,15 +85,35 @@ def _begins_immediate(connection: Any) -> bool:
     return (
         connection.vendor == "sqlite"
         and not connection.settings_dict["OPTIONS"].get("transaction_mode")
-        and not project_set(connection, "query_only")
-        and "mode=ro" not in str(connection.settings_dict["NAME"])
+        and _may_write(connection.settings_dict)
+        and not _shares_its_file(connection)
     )
 
 
-def _let_reading_requests_share(
-    view: View, aliases: Sequence[str], make_atomic: Callable[[View], View]
-) -> View:
+def _may_write(settings: dict[str, Any]) -> bool:
+    return "query_only" not in _init_command(settings) and "mode=ro" not in str(settings["NAME"])
+
+
+def _shares_its_file(connection: Any) -> bool:
+    """Whether another alias may write to the same file.
+
+    A thread may have both in a transaction, and one would wait for ever for the other's lock.
+    """
+    file = folders.sqlite_file(connection.settings_dict["NAME"])
+    return any(
+        folders.sqlite_file(other["NAME"]) == file and _may_write(other)
+        for alias, other in connections.settings.items()
+        if alias != connection.alias
+    )
+
+
+def _letting_reading_requests_share(make_view_atomic: Method) -> Method:
+    return lambda handler, view: _atomic_view(view, partial(make_view_atomic, handler))
+
+
+def _atomic_view(view: View, make_atomic: Callable[[View], View]) -> View:
     """Under ATOMIC_REQUESTS, begin a GET's transaction without the lock, or pages would queue."""
+    aliases = [alias for alias in connections if compat.is_atomic_on(view, alias)]
     ours = [alias for alias in aliases if _begins_immediate(connections[alias])]
     if not ours or iscoroutinefunction(view):  # Django refuses to make an async view atomic.
         return make_atomic(view)

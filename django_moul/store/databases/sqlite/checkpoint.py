@@ -8,6 +8,9 @@ import sqlite3
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
+from typing import Any
+
+from django_moul.notify import folders
 
 # A commit that overwrites the log is quicker than one that lengthens it, and the log starts again
 # from its beginning after a checkpoint. So nodes aim for one whenever it holds this many pages.
@@ -19,9 +22,12 @@ LONGEST_GAP_SECONDS = 5  # Between checkpoints, while writes do not stop.
 
 
 class Checkpointer:
-    def __init__(self, path: str, writing: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(
+        self, connection: Any, writing: Callable[[], AbstractContextManager[None]]
+    ) -> None:
         """`writing` holds the file's write lock."""
-        self._path = path
+        self._connection = connection
+        self._path = folders.sqlite_file(connection.settings_dict["NAME"])
         self._writing = writing
         self._changed_at: int | None = None  # The log's modification time, at the last look.
         self._unchanged_since = self._last_run = time.monotonic()
@@ -50,8 +56,9 @@ class Checkpointer:
         self._last_run += elapsed
         # Builds with the WAL-reset bug can corrupt the file if someone writes during a checkpoint.
         # So one connection holds the write lock while another, which may not hold it, copies.
-        with self._writing(), closing(sqlite3.connect(self._path)) as other:
-            is_busy, pages, copied = other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+        # The second is opened as the first was, since the file may need a driver and a key.
+        with closing(self._connection.copy()) as other, other.cursor() as cursor, self._writing():
+            is_busy, pages, copied = cursor.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
         self._gap = min(elapsed * AIM_PAGES / max(pages, 1), LONGEST_GAP_SECONDS)
         return bool(not is_busy and copied == pages)
 

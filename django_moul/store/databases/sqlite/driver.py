@@ -1,4 +1,4 @@
-"""The `sqlite3` connection and cursor that every SQLite alias of the project gets.
+"""The `sqlite3` connection and cursor that the project's SQLite aliases get.
 
 They do two things before a statement that needs the write lock:
 
@@ -42,18 +42,24 @@ _STATEMENT = re.compile(
 
 
 class Connection(sqlite3.Connection):
-    def __init__(self, database: Any, *args: Any, **kwargs: Any) -> None:
+    writer: write_lock.Writer
+    readers: "WeakSet[Cursor]"
+    is_set_up = False
+    _has_written = False
+
+    def __new__(cls, database: Any, *args: Any, **kwargs: Any) -> Self:
+        # The `__init__` of a project's class may call the driver's directly, and so skip ours.
+        self = super().__new__(cls)
         self.writer = write_lock.Writer(database, kwargs.get("timeout", DRIVER_TIMEOUT_SECONDS))
-        self.readers: WeakSet[Cursor] = WeakSet()
-        self._has_written = False
-        super().__init__(database, *args, **kwargs)
+        self.readers = WeakSet()
+        return self
 
     @property
     def holds_write_lock(self) -> bool:
         return self._has_written and self.in_transaction
 
     def cursor(self, factory: Any = sqlite3.Cursor) -> Any:
-        return super().cursor(extended(factory, Cursor))
+        return super().cursor(extended(factory, Cursor) if isinstance(factory, type) else factory)
 
     def commit(self) -> None:
         try:
@@ -164,6 +170,11 @@ class Cursor(sqlite3.Cursor):
     def fetchall(self) -> list[Any]:
         self.connection.readers.discard(self)
         return super().fetchall() if self._unread is None else list(self._unread)
+
+
+def can_extend(factory: object) -> bool:
+    """False of a function, and of another driver's class, such as SQLCipher's."""
+    return isinstance(factory, type) and issubclass(factory, sqlite3.Connection)
 
 
 @lru_cache(maxsize=16)
