@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from django_moul import models
+from django_moul import models, serialization
 from django_moul.jobs.enqueue import enqueue_within
 from django_moul.jobs.stored_schedules import Stored, plan
 from django_moul.jobs.timetable import Timetable
@@ -19,6 +19,7 @@ from django_moul.store import clock, schedules, transitions
 from django_moul.store.databases import Database
 from django_moul.store.failures import Failure
 from django_moul.store.insert import Prepared
+from django_moul.store.limits import digest
 
 logger = logging.getLogger("django_moul")
 
@@ -42,7 +43,6 @@ class _Turn:
     """What is to become of one schedule: new values for its row, and perhaps a job."""
 
     row: "models.Schedule"
-    definition: Definition
     change: dict[str, Any]
     job: Prepared | None = None
     error: Exception | None = None
@@ -80,7 +80,7 @@ def _plan(row: "models.Schedule", definition: Definition, time: clock.Reading) -
     is_due = row.next_tick is not None and row.next_tick <= time.now
     if not (is_stranded or is_due):
         return None  # Another node has dealt with it since we chose it.
-    turn = _Turn(row, definition, {"next_tick": None, "planned_at": time.now})
+    turn = _Turn(row, {"next_tick": None, "planned_at": time.now})
     try:
         if row.enabled:
             # Planning from now, and not from the tick, makes one job of all the missed ticks.
@@ -89,10 +89,17 @@ def _plan(row: "models.Schedule", definition: Definition, time: clock.Reading) -
             logger.warning("The clock has gone back, so the schedule %r is planned anew.", row.name)
         else:
             turn.job = definition.prepare()
-            turn.change |= {"failures": 0, "error": None}
+            turn.change |= {"failures": 0, "error": None, "tick_digest": _digest(row, turn.job)}
     except Exception as error:
         return _failed(turn, error, time.now)
     return turn
+
+
+def _digest(row: "models.Schedule", job: Prepared) -> str:
+    """What a tick's job is to do, and what decides when it can start."""
+    options = job.template
+    start = [options.queue, options.priority, options.delay, job.gate, job.lane]
+    return digest(serialization.dumps([options.worker, row.args, start]))
 
 
 def _failed(turn: _Turn, error: Exception, now: float) -> _Turn:
@@ -106,7 +113,7 @@ def _failed(turn: _Turn, error: Exception, now: float) -> _Turn:
         "failures": row.failures + 1,
         "error": Failure.of(error).line,
     }
-    return _Turn(row, turn.definition, change, error=error)
+    return _Turn(row, change, error=error)
 
 
 def _carry_out(db: Database, turns: list[_Turn], now: float) -> int:
@@ -127,17 +134,44 @@ def _commit(db: Database, turns: list[_Turn]) -> int:
     db.yield_write_lock()
     with db.transaction():
         ours = schedules.lock_unchanged([turn.row for turn in turns])
-        turns = [turn for turn in turns if turn.row.id in ours]
-        # A tick is skipped while the last one's job has not started, so that none pile up.
-        behind = schedules.unstarted(db, [turn.row.job_id for turn in turns if turn.row.job_id])
-        jobs = {t.row.id: t.job for t in turns if t.job and t.row.job_id not in behind}
+        turns = _skip_repeats(db, [turn for turn in turns if turn.row.id in ours])
         changes = {turn.row.id: dict(turn.change) for turn in turns}
+        jobs = {turn.row.id: turn.job for turn in turns if turn.job}
         enqueued_at = transitions.now()
         for key, job_id in zip(jobs, enqueue_within(db, jobs.values()), strict=True):
-            changes[key] |= {"job_id": job_id, "last_run": enqueued_at}
+            changes[key] |= {"job_id": job_id, "tick_job_id": job_id, "last_run": enqueued_at}
         schedules.save_progress(db, changes)
     for turn in turns:
-        if turn.error and turn.change["error"] != turn.row.error:
-            message = "Cannot enqueue %s for the schedule %r. It will be tried again."
-            logger.error(message, turn.row.worker, turn.row.name, exc_info=turn.error)
+        _log_new_trouble(turn)
     return len(turns)
+
+
+def _skip_repeats(db: Database, turns: list[_Turn]) -> list[_Turn]:
+    """Skip a tick while the last one's job has not started, so that none pile up.
+
+    That job must be the same as this one. Otherwise one that went to a misspelt queue, say, would
+    hold up the schedule for ever after it was corrected.
+    """
+    repeats = {
+        turn.row.id: turn.row.tick_job_id
+        for turn in turns
+        if turn.job and turn.change["tick_digest"] == turn.row.tick_digest
+    }
+    behind = schedules.unstarted(db, list(repeats.values()))
+    return [_skipped(turn) if repeats.get(turn.row.id) in behind else turn for turn in turns]
+
+
+def _skipped(turn: _Turn) -> _Turn:
+    why = f"Ticks are skipped while {turn.row.tick_job_id} has not started."
+    return _Turn(turn.row, turn.change | {"error": why})
+
+
+def _log_new_trouble(turn: _Turn) -> None:
+    row = turn.row
+    if turn.change.get("error") in (None, row.error):
+        return
+    if turn.error:
+        message = "Cannot enqueue %s for the schedule %r. It will be tried again."
+        logger.error(message, row.worker, row.name, exc_info=turn.error)
+    else:
+        logger.warning("The schedule %r is behind. %s", row.name, turn.change["error"])

@@ -140,7 +140,9 @@ def _cron(given: Any) -> str:
     if len(expression) > MAX_CRON_LENGTH:
         raise ValueError(f"must be at most {MAX_CRON_LENGTH} characters")
     expression = NICKNAMES.get(expression.lower(), expression)
-    expression = re.sub(r"(?i)-sun\b", "-7", expression)  # To cronsim, sat-sun runs from 6 to 0.
+    # To cronsim `sun` is 0, so sat-sun would run backwards. Only sun-sun must not end at 7.
+    expression = re.sub(r"(?i)\b(sun|0+)-sun\b", "0-0", expression)
+    expression = re.sub(r"(?i)-sun\b", "-7", expression)
     try:
         next(CronSim(expression, datetime(2000, 1, 1)))
     except (CronSimError, StopIteration) as error:

@@ -10,7 +10,6 @@ from django_moul.store.transitions import UNSTARTED
 
 _STORED_BY_TICK = "moul_schedule @index(moul_schedule_due) WHERE origin = 'stored'"
 _STORED_BY_PLAN = "moul_schedule @index(moul_schedule_planned) WHERE origin = 'stored'"
-_PROGRESS = ("next_tick", "planned_at", "last_run", "job_id", "failures", "error")
 
 
 class Place(NamedTuple):
@@ -86,12 +85,11 @@ def lock_unchanged(rows: Sequence["models.Schedule"]) -> set[str]:
 def save_progress(db: Database, changes: dict[str, dict[str, Any]]) -> None:
     """Write new values, given by schedule and then by column, to schedules that are locked."""
     columns: dict[str, Any] = {}
-    for column in _PROGRESS:
+    for column in sorted(set().union(*changes.values())):
         own = {key: change[column] for key, change in changes.items() if column in change}
         values = set(own.values())
         is_shared = len(own) == len(changes) and len(values) == 1
-        if own:
-            columns[column] = values.pop() if is_shared else own
+        columns[column] = values.pop() if is_shared else own
     db.update(changes, table="moul_schedule", **columns)
 
 

@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from django_moul import InvalidJob, periodic, worker
+from django_moul.jobs import schedule_actions
 from django_moul.jobs.periodic import schedules, tick
 from django_moul.models import Job
 from django_moul.testing import drain
@@ -105,6 +106,39 @@ def test_a_tick_is_skipped_while_the_last_job_has_not_started(db, clock):
     assert drain() == 1
     tick()
     assert drain() == 1
+
+
+def test_run_now_does_not_swallow_the_next_tick(db, clock):
+    periodic(every=10)(report)
+    schedule_actions.run_now(*schedule_actions.declared())
+    clock.tick(10)
+    tick()
+    assert drain() == 2
+
+
+@pytest.mark.parametrize(
+    ("days", "expected"),
+    [
+        ("sun-sun", "Sun"),
+        ("0-SUN", "Sun"),
+        ("7-sun", "Sun"),
+        ("sun-sun/2", "Sun"),
+        ("wed,Sun-Sun", "Wed Sun"),
+        ("mon-mon", "Mon"),
+        ("fri-sun", "Fri Sat Sun"),
+        ("wed-sun/2", "Wed Fri Sun"),
+        ("0-7", "Mon Tue Wed Thu Fri Sat Sun"),
+    ],
+)
+def test_a_range_of_weekdays_may_end_on_sunday(days, expected):
+    periodic(cron=f"0 12 * * {days}", timezone="UTC")(report)
+    (schedule,) = schedules.values()
+    moment = datetime(2030, 1, 7, tzinfo=UTC).timestamp()  # A Monday.
+    end = moment + 7 * 86400
+    found = []
+    while (moment := schedule.next_tick(moment)) < end:
+        found.append(f"{datetime.fromtimestamp(moment, UTC):%a}")
+    assert found == expected.split()
 
 
 def test_pruning_a_monthly_job_does_not_fire_it_again(db, clock):

@@ -9,7 +9,7 @@ from asgiref.sync import async_to_sync
 from django.db import transaction
 
 from django_moul import InvalidJob, aunschedule, unschedule, worker
-from django_moul.jobs import registry
+from django_moul.jobs import registry, schedule_actions
 from django_moul.jobs.periodic import tick
 from django_moul.models import Job, Schedule
 from django_moul.testing import drain
@@ -89,6 +89,67 @@ def test_resuming_does_not_backfill(db, clock):
     assert drain() == 0
     clock.tick(60)
     assert drain() == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"queue": "reprots"}, {"queue": "reports"}),
+        ({"delay": 86400}, {"delay": 1}),
+        ({"priority": 9}, {"priority": 0}),
+    ],
+)
+def test_the_job_of_a_schedule_that_has_been_corrected_holds_up_no_tick(db, clock, before, after):
+    counts = []
+    for options in (before, before, after, after):
+        report.using(**options).schedule("r", every=60)
+        clock.tick(60)
+        tick()
+        counts.append(Job.objects.count())
+    assert counts == [1, 1, 2, 2]
+
+
+def test_new_arguments_are_not_held_up_by_the_old_ones(db, clock):
+    for user in (1, 2):
+        report.schedule("r", every=60, args={"user": user})
+        clock.tick(60)
+        tick()
+    assert sorted(job.args["user"] for job in Job.objects.all()) == [1, 2]
+
+
+def test_a_queue_that_a_deploy_corrects_holds_up_no_tick(db, clock, monkeypatch):
+    report.schedule("r", every=60)
+    clock.tick(60)
+    with monkeypatch.context() as old_code:
+        old_code.setitem(registry.workers, report.name, report.using(queue="reprots"))
+        tick()
+    clock.tick(60)
+    tick()
+    assert sorted(job.queue for job in Job.objects.all()) == ["default", "reprots"]
+
+
+def test_a_skipped_tick_says_why_until_one_goes_through(db, clock, caplog):
+    report.schedule("r", every=60)
+    for _ in range(3):
+        clock.tick(60)
+        tick()
+    assert f"{Job.objects.get().id} has not started" in Schedule.objects.get().error
+    assert caplog.text.count("has not started") == 1
+    drain()
+    clock.tick(60)
+    tick()
+    assert Schedule.objects.get().error is None
+
+
+def test_run_now_neither_swallows_a_tick_nor_lets_ticks_pile_up(db, clock):
+    row = report.schedule("r", every=60)
+    counts = []
+    for _ in range(2):
+        schedule_actions.run_now(row)
+        clock.tick(60)
+        tick()
+        counts.append(Job.objects.count())
+    assert counts == [2, 3]
 
 
 def test_drain_can_advance_through_ticks(db, clock):
