@@ -3,19 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from typing import TypeVar
 
-from django.db import DEFAULT_DB_ALIAS, DatabaseError, connections
+from django.db import DatabaseError
 
-from django_moul import compat, conf, models, signals
+from django_moul import conf, models, signals
 from django_moul.exceptions import DuplicateJob, InvalidJob
+from django_moul.jobs import after_default
 from django_moul.jobs.sending import traced, tracers
 from django_moul.jobs.unfinished import Unfinished, finished
 from django_moul.store import schema, workflows
 from django_moul.store.databases import BATCH, Database, database
 from django_moul.store.insert import Batch, Prepared
-
-T = TypeVar("T")
 
 BATCH_BYTES = 8 * 2**20  # Arguments held in memory before they are written.
 
@@ -41,7 +39,7 @@ def enqueue_many(jobs: Iterable[Prepared]) -> list[str]:
         jobs = _checked(jobs)
         if sending.meta:
             jobs = map(sending.with_trace, jobs)
-        sending.ids = _submit(db, _in_batches(db, jobs), now=not must_wait_for_default(db))
+        sending.ids = _submit(db, _in_batches(db, jobs), now=not after_default.must_wait(db))
     return sending.ids
 
 
@@ -55,7 +53,7 @@ def enqueue_within(db: Database, jobs: Iterable[Prepared]) -> list[str]:
 def _enqueue_one(prepared: Prepared) -> "models.Job":
     db = database()
     batch = Batch(db, [prepared], {})
-    is_stored = not must_wait_for_default(db)
+    is_stored = not after_default.must_wait(db)
     _submit(db, [batch], now=is_stored, is_one_statement=batch.is_one_statement)
     job = batch.first()
     if is_stored and conf.settings().eager:
@@ -140,32 +138,6 @@ def _in_batches(db: Database, jobs: Iterable[Prepared]) -> Iterator[Batch]:
         yield Batch(db, batch, ahead)
 
 
-def must_wait_for_default(db: Database) -> bool:
-    """Whether jobs have a database of their own, and the project's has a transaction open.
-
-    A job stored now could then run before the data that it needs is committed. The transaction
-    around a TestCase does not count, since it never commits.
-    """
-    if db.connection.alias == DEFAULT_DB_ALIAS:
-        return False
-    return not compat.is_in_test_transaction_only(connections[DEFAULT_DB_ALIAS])
-
-
-def deferred(kind: type[T]) -> list[T]:
-    """What `defer` has been given, of this kind, in the default database's open transaction."""
-    hooks = compat.commit_hooks(connections[DEFAULT_DB_ALIAS])
-    return [hook for hook in hooks if isinstance(hook, kind)]
-
-
-def defer(store: Callable[[], object]) -> None:
-    """Call this once the default database commits, after the earlier ones of its kind."""
-    default = connections[DEFAULT_DB_ALIAS]
-    hooks = compat.commit_hooks(default)
-    places = [place for place, hook in enumerate(hooks) if type(hook) is type(store)]
-    # We go ahead of the project's own hooks, since one of those that raises stops the rest.
-    compat.insert_commit_hook(default, max(places, default=-1) + 1, store)
-
-
 class _Deferred:
     """Jobs to store once the default database commits. What can be refused is refused now."""
 
@@ -176,8 +148,9 @@ class _Deferred:
 
     def register(self) -> None:
         if any(batch.given_ids or batch.dependencies for batch in self.batches):
-            self._check_ids({job_id for earlier in deferred(_Deferred) for job_id in earlier.ids})
-        defer(self)
+            earlier = after_default.pending(_Deferred)
+            self._check_ids({job_id for each in earlier for job_id in each.ids})
+        after_default.defer(self)
 
     def _check_ids(self, pending: set[str]) -> None:
         """`pending` holds the ids of the jobs that this transaction has already enqueued."""

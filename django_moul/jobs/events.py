@@ -11,7 +11,7 @@ from asgiref.sync import sync_to_async
 from django_moul import serialization, validation
 from django_moul.exceptions import InvalidJob
 from django_moul.fields import as_django_time
-from django_moul.jobs import enqueue
+from django_moul.jobs import after_default, enqueue
 from django_moul.jobs.scope import check_scope, current_scope
 from django_moul.jobs.step_log import NAME
 from django_moul.store import events
@@ -77,7 +77,7 @@ def emit_in(scope: str, name: str, value: Any = None, id: EventId | None = None)
     except ValueError as error:
         raise InvalidJob(f"The value of event {name!r} {error}.", "value") from None
     emission = _Emission(scope, given["name"], encoded, given.get("id"))
-    return _defer(emission) if enqueue.must_wait_for_default(database()) else emission()
+    return after_default.write(emission, foresee=emission.would_be_new)
 
 
 @dataclass
@@ -92,14 +92,8 @@ class _Emission:
         enqueue.drain_if_eager()
         return is_new
 
-
-def _defer(emission: _Emission) -> bool:
-    """Jobs have a database of their own, so store the event once the project's has committed."""
-    if emission.id is not None:
-        pending = {(other.scope, other.id) for other in enqueue.deferred(_Emission)}
-        if (emission.scope, emission.id) in pending or events.is_stored(
-            emission.scope, emission.id
-        ):
-            return False
-    enqueue.defer(emission)
-    return True
+    def would_be_new(self) -> bool:
+        if self.id is None:
+            return True
+        pending = {(other.scope, other.id) for other in after_default.pending(_Emission)}
+        return (self.scope, self.id) not in pending and not events.is_stored(self.scope, self.id)

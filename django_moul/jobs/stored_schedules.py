@@ -14,8 +14,7 @@ from django.db.models import QuerySet
 from django_moul import models, serialization, validation
 from django_moul.exceptions import InvalidJob
 from django_moul.fields import as_django_time
-from django_moul.jobs import registry, timetable
-from django_moul.jobs.enqueue import defer, must_wait_for_default
+from django_moul.jobs import after_default, registry, timetable
 from django_moul.jobs.scope import current_scope
 from django_moul.jobs.timetable import Timetable
 from django_moul.options import Duration
@@ -105,10 +104,7 @@ def store(
     # Arguments that do not fit one of the worker's keys are refused now, and not at each tick.
     worker.prepare_encoded(serialization.dumps(row.args), row.meta)
     row.next_tick = plan(Stored(row).timetable, row.planned_at) if row.enabled else None
-    if must_wait_for_default(database()):
-        defer(partial(_save, row))
-        return row
-    return _save(row)
+    return after_default.write(partial(_save, row), foresee=lambda: row)
 
 
 def unschedule(name: str) -> bool:
@@ -122,10 +118,7 @@ async def aunschedule(name: str) -> bool:
 
 def remove(name: str, scope: str) -> bool:
     found = find(name, scope)
-    if must_wait_for_default(database()):
-        defer(partial(_delete, found))
-        return found.exists()
-    return _delete(found)
+    return after_default.write(partial(_delete, found), foresee=found.exists)
 
 
 def _delete(found: "QuerySet[models.Schedule]") -> bool:

@@ -12,7 +12,8 @@ from django.core.mail.backends.base import BaseEmailBackend
 from django.db import InterfaceError, OperationalError, connections, transaction
 
 from django_moul import reporting
-from django_moul.jobs.enqueue import enqueue_one, must_wait_for_default
+from django_moul.jobs import after_default
+from django_moul.jobs.enqueue import enqueue_one
 from django_moul.jobs.unfinished import is_on_event_loop
 from django_moul.mail import delivery, message
 from django_moul.store import mail as store
@@ -67,7 +68,8 @@ class EmailBackend(BaseEmailBackend):
     def _enqueue(self, messages: list[EmailMessage]) -> int:
         outgoing = [self._prepare(each) for each in messages]
         try:
-            return self._store_or_send(outgoing, messages)
+            store_or_send = partial(self._store_or_send, outgoing, messages)
+            return after_default.write(store_or_send, foresee=lambda: len(outgoing))
         except Exception:
             if not self.fail_silently:
                 raise
@@ -80,14 +82,10 @@ class EmailBackend(BaseEmailBackend):
         return Outgoing(job_id, delivery.send.using(id=job_id).prepare(shown, self.alias), data)
 
     def _store_or_send(self, outgoing: list[Outgoing], messages: list[EmailMessage]) -> int:
-        db = database()
-        if must_wait_for_default(db):
-            transaction.on_commit(partial(self._store_or_send, outgoing, messages))
-            return len(outgoing)
         try:
             _store(outgoing)
         except (OperationalError, InterfaceError):
-            if db.connection.in_atomic_block:  # What the mail tells of will be rolled back.
+            if database().connection.in_atomic_block:  # What the mail tells of will be rolled back.
                 raise
             # Django's error reports are needed most when the database is down.
             return delivery.real_backend(self.alias, self.options).send_messages(messages)

@@ -3,10 +3,12 @@
 from contextlib import suppress
 
 import pytest
-from django.db import connections, transaction
+from django.core.mail import EmailMessage
+from django.db import OperationalError, connections, transaction
 
 from django_moul import emit, enqueue_many, worker
-from django_moul.models import Event, Job
+from django_moul.mail import EmailBackend
+from django_moul.models import Event, Job, Schedule
 from tests.app.models import Counter
 from tests.app.workers import ahold, echo, fail
 from tests.events import happened, reaches, until
@@ -76,3 +78,36 @@ def test_the_whole_life_cycle_uses_the_jobs_alias_and_follows_the_sites_transact
     assert process.stop() == 0
     assert "no such table" not in process.output
     assert Job.objects.filter(state="completed", attempt=1).count() == 2
+
+
+def write_after_hooks_that_raise():
+    with pytest.raises(ZeroDivisionError), transaction.atomic():
+        transaction.on_commit(lambda: 1 / 0)
+        echo.using(id="kept").enqueue(1)
+        emit("kept")
+        echo.schedule("kept", every=3600, args={"value": 1})
+        EmailBackend().send_messages([EmailMessage(to=["ann@example.com"])])
+    assert Job.objects.get(id="kept")
+    assert Job.objects.get(worker="django_moul.mail.send")
+    assert (Event.objects.get().name, Schedule.objects.get().name) == ("kept", "kept")
+
+    # One of our own writes fails, and the caller hears of it once the others are done.
+    with pytest.raises(OperationalError, match="unreachable"), transaction.atomic():
+        echo.using(id="before").enqueue(1)
+        emit("lost")
+        echo.using(id="after").enqueue(1)
+        connections["jobs"].execute_wrappers.append(refuse_events)
+    assert Job.objects.filter(id__in=["before", "after"]).count() == 2
+
+
+def refuse_events(execute, sql, params, many, context):
+    if "lost" in (params or ()):
+        raise OperationalError("The table is unreachable.")
+    return execute(sql, params, many, context)
+
+
+def test_a_commit_hook_that_raises_loses_no_job_event_schedule_or_mail(site, tmp_path):
+    default = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "default")}
+    databases = {"default": default, "jobs": site.database}
+    given = {"DATABASES": databases, "MOUL": {"DATABASE": "jobs"}}
+    assert site.call(write_after_hooks_that_raise, **given).wait(60) == 0
