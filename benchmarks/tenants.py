@@ -18,9 +18,9 @@ from django.db import transaction
 
 from benchmarks.tenant_jobs import fair, plain
 from django_moul import enqueue_many
+from django_moul.engine.cycle import Cycle
 from django_moul.jobs import registry
 from django_moul.models import Job, Node, Schedule
-from django_moul.store.claim import claim
 from django_moul.store.databases import database
 
 IDLE_SECONDS = 2
@@ -94,11 +94,12 @@ def claims(scale: float) -> None:
         with empty_database():
             enqueue_many(fair.prepare(number % keys) for number in range(backlog))
             db = database()
+            cycle = Cycle("node", registry.workers)
             took = []
             for _ in range(50):
                 with db.transaction():
                     started = time.perf_counter()
-                    jobs = claim(db, "node", "default", SLOTS, 0, registry.workers, set()).jobs
+                    jobs = cycle.claim(db, "default", SLOTS).jobs
                     took.append(time.perf_counter() - started)
                     db.update([job.id for job in jobs], state="completed")
             milliseconds = statistics.median(took) * 1000

@@ -13,14 +13,14 @@ from django_moul import validation
 from django_moul.engine import job_logging, outer_transaction, subprocesses
 from django_moul.engine.attempt import Attempt
 from django_moul.engine.batch import BatchAttempt
+from django_moul.engine.cycle import Cycle
 from django_moul.engine.executor import aexecute, execute
 from django_moul.exceptions import Discard
 from django_moul.jobs import registry, ticks
 from django_moul.jobs.context import transaction_depths
 from django_moul.jobs.worker import Worker
 from django_moul.options import Duration
-from django_moul.store import batches, clock, due, gates, time_travel
-from django_moul.store.claim import claim
+from django_moul.store import batches, clock, time_travel
 from django_moul.store.databases import Database, database
 from django_moul.store.outcomes import Ending, Outcome, members
 from django_moul.store.record import record_outcomes
@@ -96,13 +96,14 @@ def _tick(db: Database, passed: timedelta) -> timedelta:
 
 def _run_due(db: Database, served: Collection[str], raise_errors: bool) -> int:
     count = 0
-    while attempt := _claim_next(db, served) or _claim_partial_batch(db, served):
+    cycle = Cycle(NODE, _Workers(), served)
+    while attempt := _claim_next(db, cycle) or _claim_partial_batch(db, cycle, served):
         outcome = Context().run(_run, attempt)
         count += len(members([attempt.claim]))
         with db.transaction():
             record_outcomes(db, [outcome])
-            if outcome.claim.limit and outcome.claim.limit.rate:
-                gates.note_started(db, [outcome.claim], margin=0)
+            if outcome.claim.reports_start:
+                cycle.note_started(db, [outcome.claim], by=db.clock())
         error = attempt.last_error
         has_failed = outcome.failure and outcome.ending is not Ending.COMPLETED
         if raise_errors and has_failed and error is not None and not isinstance(error, Discard):
@@ -121,36 +122,27 @@ async def _arun(attempt: Attempt) -> Outcome:
     return await aexecute(attempt)
 
 
-def _claim_partial_batch(db: Database, served: Collection[str]) -> _Attempt | None:
+def _claim_partial_batch(db: Database, cycle: Cycle, served: Collection[str]) -> _Attempt | None:
     """Nothing else is left to run, so no more jobs could join a batch that is filling."""
     with db.transaction():
         has_any = batches.end_waits(db, served)
-    return _claim_next(db, served, flush=True) if has_any else None
+    return _claim_next(db, cycle, flush=True) if has_any else None
 
 
-def _claim_next(db: Database, served: Collection[str], flush: bool = False) -> _Attempt | None:
-    """Take the steps that a node's dispatcher takes, until one job is claimed or none is due."""
-    workers = _Workers()
-    may_be_more = True
-    while may_be_more:
-        next_due = due.next_due(db)
-        now = time.time()
-        may_be_more = min(next_due.job, next_due.recheck) <= now
+def _claim_next(db: Database, cycle: Cycle, flush: bool = False) -> _Attempt | None:
+    """Go round until one job is claimed, or there is nothing to do."""
+    while True:
+        cycle.ready.clear()  # So that the order of jobs depends on nothing but what is stored.
+        cycle.poll(db)
+        if not (cycle.is_due or cycle.ready):
+            return None
         with db.transaction():
-            if next_due.job <= now:
-                due.stage(db)
-            if next_due.recheck <= now:
-                due.recheck(db, workers)
-            if may_be_more:
+            if cycle.is_due:
+                cycle.release_due(db)
                 continue  # What has just been released may release more, of a higher priority.
-            for queue in due.queues(db):
-                if next_due.is_paused(queue) or (served and queue not in served):
-                    continue
-                paused = next_due.paused.get(queue, set())
-                took = claim(db, NODE, queue, 1, 0, workers, paused, flush=flush)
-                for job in took.jobs:
+            for queue in list(cycle.ready):
+                for job in cycle.claim(db, queue, 1, flush=flush).jobs:
                     kind = _Attempt if job.batched_with is None else _BatchAttempt
-                    return kind(job, workers[job.worker])
-                # A claim that starts nothing may have put jobs aside, with others behind them.
-                may_be_more |= not took.is_empty
-    return None
+                    return kind(job, cycle.workers[job.worker])
+            if not cycle.ready:
+                return None

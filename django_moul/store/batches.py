@@ -15,14 +15,19 @@ Nodes change lines one at a time, under `lock_scheduler`.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from datetime import UTC, datetime
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from django_moul.store import gates, limits, long_arguments, transitions, unique
 from django_moul.store.databases import Database
 from django_moul.store.databases import batches as in_groups
+from django_moul.store.due import Subjects
 from django_moul.store.outcomes import Claim, new_token
+from django_moul.store.rules import Request, Rule, Workers
+
+if TYPE_CHECKING:
+    from django_moul.jobs.batching import Batching
 
 LOOK_AHEAD = 500  # The most jobs that one claim reads, unless a single batch is larger.
 # In a backlog every job is overdue, and many groups may be mixed together. A line then gets this
@@ -43,21 +48,6 @@ _GATED = "moul_job @index(moul_gated) WHERE"
 _IS_PARKED = "state = (SELECT 'waiting')"
 
 
-class Rule(Protocol):
-    size: int
-    wait: float
-
-    def group_of(self, job: Claim) -> tuple[str, ...]: ...
-
-
-class Declared(gates.Declared, Protocol):
-    @property
-    def batching(self) -> Rule | None: ...
-
-
-Workers = Mapping[str, Declared | None]
-
-
 class _Line(NamedTuple):
     length: int = 0
     oldest: float = math.inf  # When the job that has waited longest was due.
@@ -69,50 +59,43 @@ def is_line(gate: str | None) -> bool:
     return gate is not None and gate.startswith(_PREFIX)
 
 
-def are_among(jobs: list[Claim], workers: Workers) -> bool:
-    """Whether any of these jobs should go into a batch."""
-    names = [name for name in {job.worker for job in jobs} if _rule(workers, name)]
-    return bool(names) and any(job.worker in names and _may_join(job) for job in jobs)
+class Batches(Rule):
+    def needing_slots(self, request: Request, jobs: list[Claim]) -> list[Claim]:
+        return self._joining(jobs)
 
+    def start(self, request: Request, jobs: list[Claim]) -> list[Claim]:
+        """Put batches in place of the jobs that belong in one.
 
-class Gathered(NamedTuple):
-    alone: list[Claim]  # The picks that are not for a batch.
-    batches: list[Claim]
+        One claim deals with one worker, priority and lane. Other such jobs stay in the queue.
+        """
+        joining = [job.id for job in self._joining(jobs)]
+        if not joining:
+            return jobs
+        source = f"@by_id(moul_job) WHERE id @in_list AND {_IS_ORDINARY}"
+        rows = request.db.rows(f"SELECT id, worker, priority, lane FROM {source}", joining)
+        kinds = {job_id: kind for job_id, *kind in rows}
+        if not kinds:
+            return jobs
+        alone = [job for job in jobs if job.id not in kinds]
+        kind = next(kinds[job.id] for job in jobs if job.id in kinds)
+        worker, priority, lane = kind
+        batching = _batching(self.workers, worker)
+        assert batching
+        request.db.lock_scheduler()
+        picks = [job for job in jobs if kinds.get(job.id) == kind]
+        return alone + _Gathering(request, batching, picks).run(priority, lane, alone)
 
-
-def gather(
-    db: Database, picks: list[Claim], workers: Workers, columns: str, *, flush: bool
-) -> Gathered:
-    """What to start in place of these jobs, each of which has a slot and has passed its limit.
-
-    One call deals with one worker, priority and lane. Other picks that should go into batches are
-    left in the queue for the next claim. With `flush`, no batch waits to fill.
-    """
-    joining = [job.id for job in picks if _rule(workers, job.worker) and _may_join(job)]
-    source = f"@by_id(moul_job) WHERE id @in_list AND {_IS_ORDINARY}"
-    rows = db.rows(f"SELECT id, worker, priority, lane FROM {source}", joining) if joining else []
-    places = {job_id: place for job_id, *place in rows}
-    alone = [job for job in picks if job.id not in places]
-    if not places:
-        return Gathered(alone, [])
-    place = next(places[job.id] for job in picks if job.id in places)
-    worker, priority, lane = place
-    rule = _rule(workers, worker)
-    assert rule
-    db.lock_scheduler()
-    ours = [job for job in picks if places.get(job.id) == place]
-    return Gathered(alone, _Gathering(db, rule, ours, columns, flush).run(priority, lane, alone))
+    def _joining(self, jobs: list[Claim]) -> list[Claim]:
+        names = [name for name in {job.worker for job in jobs} if _batching(self.workers, name)]
+        return [job for job in jobs if job.worker in names and _may_join(job)] if names else []
 
 
 class _Gathering:
-    def __init__(
-        self, db: Database, rule: Rule, picks: list[Claim], columns: str, flush: bool
-    ) -> None:
-        self.db = db
-        self.rule = rule
+    def __init__(self, request: Request, batching: "Batching", picks: list[Claim]) -> None:
+        self.request = request
+        self.db = request.db
+        self.batching = batching
         self.picks = picks
-        self.columns = columns
-        self.flush = flush
         self.worker = picks[0].worker
         self.queue = picks[0].queue
         self.now = transitions.now().timestamp()
@@ -124,7 +107,7 @@ class _Gathering:
         self.unique_keys = {job.unique_key for job in alone if job.unique_key}
         groups = defaultdict(list)
         for job in self._candidates(priority, lane):
-            groups[self.rule.group_of(job)].append(job)
+            groups[self.batching.group_of(job)].append(job)
         names = {group: self._gate_of(lane, group) for group in groups}
         lines = _lines(self.db, list(names.values()))
         picked = {job.id for job in self.picks}
@@ -146,12 +129,12 @@ class _Gathering:
 
     def _candidates(self, priority: int, lane: str) -> list[Claim]:
         """The picks, the jobs that follow them in the queue, and those held by their limit."""
-        most = max(self.rule.size, min(self.rule.size * len(self.picks), LOOK_AHEAD))
-        following = self._read(_AVAILABLE, self.queue, priority, lane, most)
+        most = max(self.batching.size, min(self.batching.size * len(self.picks), LOOK_AHEAD))
+        following = self.request.read(_AVAILABLE, self.queue, priority, lane, most)
         self.has_more_behind = len(following) == most and following[-1].worker == self.worker
         held = f"{_GATED} gate = ? AND {_IS_PARKED} AND {_IN_LANE}"
         for gate in {job.gate for job in self.picks if job.gate}:
-            behind_limit = self._read(held, gate, self.queue, priority, lane, most)
+            behind_limit = self.request.read(held, gate, self.queue, priority, lane, most)
             self.has_more_behind |= len(behind_limit) == most
             following += behind_limit
         picked = {job.id for job in self.picks}
@@ -160,18 +143,14 @@ class _Gathering:
     def _read_line(self, gate: str, group: tuple[str, ...]) -> list[Claim]:
         """A deploy may have changed the key since they were parked, so it is checked again."""
         source = f"{_GATED} gate = ? AND {_IS_PARKED} AND queue = ? {_FIRST}"
-        parked = self._usable(self._read(source, gate, self.queue, self.rule.size))
+        parked = self._usable(self.request.read(source, gate, self.queue, self.batching.size))
         self.left_gates.add(gate)
-        return [job for job in parked if self.rule.group_of(job) == group]
+        return [job for job in parked if self.batching.group_of(job) == group]
 
     def _in_order(self, jobs: list[Claim]) -> list[Claim]:
         by_id = {job.id: job for job in jobs}
         sql = f"SELECT id FROM @by_id(moul_job) WHERE id @in_list {_ORDER}"
         return [by_id[job_id] for job_id in self.db.column(sql, list(by_id))]
-
-    def _read(self, source: str, *params: object) -> list[Claim]:
-        rows = self.db.many_rows(self.columns, source, *params)
-        return [Claim(0, self.queue, *row) for row in rows]
 
     def _usable(self, jobs: list[Claim]) -> list[Claim]:
         """Those that can join a batch, with their arguments. A later claim deals with the rest."""
@@ -189,14 +168,14 @@ class _Gathering:
         return usable
 
     def _is_ready(self, line: _Line, found: list[Claim], picked: int) -> bool:
-        if self.flush or line.length + len(found) >= self.rule.size:
+        if self.request.flush or line.length + len(found) >= self.batching.size:
             return True
         # A pick with no other job of its group in sight gains nothing by waiting for the backlog.
-        is_filling = self.has_more_behind and self.rule.wait > 0 and len(found) > picked
+        is_filling = self.has_more_behind and self.batching.wait > 0 and len(found) > picked
         return not is_filling and self._deadline(line, found) <= self.now + CLOCK_ERROR_SECONDS
 
     def _deadline(self, line: _Line, found: list[Claim]) -> float:
-        return min(line.oldest, *[job.due for job in found]) + self.rule.wait
+        return min(line.oldest, *[job.due for job in found]) + self.batching.wait
 
     def _park(self, gate: str, line: _Line, found: list[Claim]) -> None:
         self.db.update([job.id for job in found], state="waiting", gate=gate)
@@ -204,15 +183,15 @@ class _Gathering:
         if any(job.due < line.oldest for job in found):  # Otherwise its recheck is soon enough.
             deadline = self._deadline(line, found)
             if deadline <= self.now:
-                deadline = self.now + min(self.rule.wait, SORTING_SECONDS)
+                deadline = self.now + min(self.batching.wait, SORTING_SECONDS)
             _recheck_at(self.db, gate, deadline)
 
     def _form_batches(self, jobs: list[Claim], starts: list[Claim]) -> list[Claim]:
         """At most one for each pick, and only the first may be short. The rest stay as they are."""
-        size = self.rule.size
+        size = self.batching.size
         count = max(1, min(len(starts), len(jobs) // size))
         # Every job of a group has the same limit, which the picks have already passed.
-        gate, limit = starts[0].gate, starts[0].limit
+        gate = starts[0].gate
         batches = []
         for members in in_groups(unique.start(self.db, jobs[: count * size]), size):
             first, *others = members
@@ -221,9 +200,9 @@ class _Gathering:
             token = new_token()  # It tells this batch's jobs apart, should the node die.
             for job in members:
                 job.token = token
-                job.gate = job.limit = None
+                job.gate = None
+                job.unique_key = None  # It has been dealt with above.
             first.gate = gate
-            first.limit = limit
             first.batched_with = others
             batches.append(first)
         return batches
@@ -234,22 +213,22 @@ class _Gathering:
         self.left_gates.update(job.gate for job in moving if job.gate)
 
 
-def release(db: Database, subjects: set[str], workers: Workers) -> set[str]:
-    """Act on the rechecks of lines, and return the gates that are for `gates.release`.
-
-    Those include the lines of a worker that no longer has a batch handler.
-    """
-    others = {gate for gate in subjects if not is_line(gate)}
+def recheck(db: Database, subjects: Subjects, workers: Workers) -> None:
+    """Act on the rechecks of gates: those of batches here, and the others in `gates`."""
+    names = subjects["gate"]
+    others = {gate for gate in names if not is_line(gate)}
     now = transitions.now().timestamp()
-    for gate, line in _lines(db, list(subjects - others)).items():
-        rule = _rule(workers, line.worker)
-        if not rule:
-            others.add(gate)
-        elif line.length >= rule.size or line.oldest + rule.wait <= now + CLOCK_ERROR_SECONDS:
+    for gate, line in _lines(db, list(names - others)).items():
+        batching = _batching(workers, line.worker)
+        if not batching:
+            others.add(gate)  # Its worker no longer has a batch handler.
+            continue
+        deadline = line.oldest + batching.wait
+        if line.length >= batching.size or deadline <= now + CLOCK_ERROR_SECONDS:
             _release_first(db, gate, line)
         else:
-            _recheck_at(db, gate, line.oldest + rule.wait)
-    return others
+            _recheck_at(db, gate, deadline)
+    gates.release(db, others, workers)
 
 
 def end_waits(db: Database, served: Collection[str]) -> bool:
@@ -288,7 +267,7 @@ def _recheck_at(db: Database, gate: str, seconds: float) -> None:
     transitions.recheck(db, "gate", [gate], datetime.fromtimestamp(seconds, UTC))
 
 
-def _rule(workers: Workers, name: str) -> Rule | None:
+def _batching(workers: Workers, name: str) -> "Batching | None":
     worker = workers[name]
     return worker.batching if worker else None
 

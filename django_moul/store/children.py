@@ -10,17 +10,21 @@ neither counts nor updates. That also keeps an answer from changing when a child
 
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from datetime import datetime
+from typing import Self
 
 from msgspec.structs import replace
 
 from django_moul import models, serialization
 from django_moul.exceptions import InvalidJob
-from django_moul.store import transitions, waits
+from django_moul.store import transitions, waits, workflows
 from django_moul.store.databases import Database, batches
+from django_moul.store.due import Subjects
 from django_moul.store.insert import Prepared
 from django_moul.store.outcomes import Claim, Suspension
+from django_moul.store.rules import Workers
 from django_moul.store.steps import Upstream
-from django_moul.store.transitions import Row
+from django_moul.store.transitions import Change, Row
 from django_moul.store.waits import Answer, Reached
 
 Enqueue = Callable[[list[Prepared]], list[str]]
@@ -67,7 +71,7 @@ def wait_for(
             total = _enqueue(db, job, step, children, enqueue)
             reached = waits.begin(db, job, step, "children", Reached(now, None, total))
         if not _is_settled(db, job, when):
-            return Suspension("children", step, when=when)
+            return ChildrenWait(step, when)
         _close_all_but(db, job, None)
         return waits.answer(db, job, step, serialization.dumps(answer_of(reached.children or 0)))
 
@@ -154,10 +158,32 @@ def entries(db: Database, job: Claim, step: str, places: range) -> list[Upstream
     ]
 
 
-# Progress, on a node's own thread
+# Putting aside and waking, on a node's own thread
 
 
-def report_progress(
+class ChildrenWait(Suspension):
+    """It wakes as a job with `after` does."""
+
+    when: str
+
+    def put_aside(self, now: datetime) -> Change:
+        waiting = {"state": "waiting", "scheduled_at": now, "run_when": self.when}
+        return waits.waiting_in("children", self.step) | waiting
+
+    @classmethod
+    def arrange_wake_ups(cls, db: Database, by_job: dict[str, Self]) -> None:
+        # The children may all have finished before their parent's attempt did.
+        transitions.recheck(db, "dependant", by_job)
+
+
+def recheck(db: Database, subjects: Subjects, workers: Workers) -> None:
+    """Decide on dependants, whether they wait by `after` or as parents."""
+    changes = workflows.follow_upstream(db, subjects["upstream"])
+    waiting = workflows.decide(db, subjects["dependant"].union(changes))
+    _report_progress(db, waiting, changes, recount=subjects["dependant"])
+
+
+def _report_progress(
     db: Database, rows: list[Row], changes: Mapping[str, Counter[str]], recount: Collection[str]
 ) -> None:
     """Set the progress of the parents among these locked jobs.

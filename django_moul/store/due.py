@@ -1,10 +1,15 @@
 """What there is to do: queues with work, jobs that have fallen due, and rechecks."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
-from django_moul.store import batches, children, events, gates, pauses, transitions, workflows
+from django_moul.store import transitions
 from django_moul.store.databases import BATCH, Database
+from django_moul.store.rules import Workers
+
+Subjects = dict[str, set[str]]  # What the due rechecks are about, by their kind.
+Recheck = Callable[[Database, Subjects, Workers], None]
 
 _LATER = "moul_job @index(moul_later) WHERE state = '{}'"
 _STATES = ("scheduled", "retryable")
@@ -20,14 +25,10 @@ _SOONEST = ", ".join(
 
 
 class NextDue(NamedTuple):
-    """When the next job and recheck fall due, in seconds since 1970, and what is paused."""
+    """When the next job and recheck fall due, in seconds since 1970."""
 
     job: float = _NEVER
     recheck: float = _NEVER
-    paused: dict[str, set[str]] = {}
-
-    def is_paused(self, queue: str) -> bool:
-        return "" in self.paused.get(queue, ())
 
 
 def queues(db: Database) -> list[str]:
@@ -35,9 +36,9 @@ def queues(db: Database) -> list[str]:
 
 
 def next_due(db: Database) -> NextDue:
-    *row, any_paused = db.rows(f"SELECT {_SOONEST}, (SELECT COUNT(*) FROM moul_pause)")[0]
+    (row,) = db.rows(f"SELECT {_SOONEST}")
     scheduled, retryable, recheck = (db.moment(at).timestamp() if at else _NEVER for at in row)
-    return NextDue(min(scheduled, retryable), recheck, pauses.paused(db) if any_paused else {})
+    return NextDue(min(scheduled, retryable), recheck)
 
 
 def stage(db: Database) -> int:
@@ -52,24 +53,9 @@ def stage(db: Database) -> int:
     return count
 
 
-def recheck(db: Database, workers: batches.Workers) -> set[str]:
-    """Act on a batch of due rechecks. Returns the queues in which events may have woken jobs."""
-    db.lock_scheduler()
-    subjects = _take_rechecks(db)
-    if subjects["upstream"] or subjects["dependant"]:
-        changes = workflows.follow_upstream(db, subjects["upstream"])
-        waiting = workflows.decide(db, subjects["dependant"].union(changes))
-        children.report_progress(db, waiting, changes, recount=subjects["dependant"])
-    woken = events.deliver(db, subjects["topic"]) if subjects["topic"] else []
-    if subjects["waiter"]:
-        events.check_waiters(db, subjects["waiter"])
-    if subjects["gate"]:
-        gates.release(db, batches.release(db, subjects["gate"], workers), workers)
-    return {row.queue for row in woken}
-
-
-def _take_rechecks(db: Database) -> dict[str, set[str]]:
+def take_rechecks(db: Database) -> Subjects:
     """Delete a batch of due rechecks, and return their subjects by kind."""
+    db.lock_scheduler()
     source = "moul_recheck WHERE due_at <= ? ORDER BY due_at LIMIT ?"
     rows = db.many_rows("id, kind, subject", source, transitions.now(), BATCH)
     if rows:

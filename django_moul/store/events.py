@@ -11,15 +11,17 @@ so the later of the two sees both the event and the subscription.
 import hashlib
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, Self
 
 from django.db import IntegrityError, transaction
 
 from django_moul import conf, models, notify, serialization
 from django_moul.store import transitions, waits
 from django_moul.store.databases import BATCH, Database
+from django_moul.store.due import Subjects
 from django_moul.store.outcomes import Claim, Suspension
-from django_moul.store.transitions import Row
+from django_moul.store.rules import Workers
+from django_moul.store.transitions import Change, Row
 from django_moul.store.waits import Answer, Reached
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -96,7 +98,7 @@ def wait_for(
             # New code may wait for other names, and the admin offers to emit those stored here.
             stored = models.Wait.objects.filter(job_id=job.id, name=step)
             stored.update(scope=scope, event_names=list(names))
-        return Suspension("event", step, reached.deadline, topics=topics, since=since)
+        return EventWait(step, reached.deadline, topics, since)
 
 
 def _oldest(db: Database, job: Claim, topics: list[str], since: datetime) -> tuple[Any, ...] | None:
@@ -118,35 +120,48 @@ def _take(
 # Putting aside and waking, on a node's own thread
 
 
-def subscribe(db: Database, suspensions: dict[str, Suspension]) -> None:
-    """Have these locked jobs woken by their events, or at their deadlines."""
-    if not suspensions:
-        return
-    _unsubscribe(db, suspensions)  # A job that was cancelled while it waited still has some.
-    rows = [
-        (job_id, topic, db.adapt(suspension.since), db.adapt(suspension.deadline))
-        for job_id, suspension in suspensions.items()
-        for topic in suspension.topics
-    ]
-    db.insert("moul_subscription", ("job_id", "topic", "since", "deadline"), rows)
-    transitions.recheck(db, "waiter", suspensions)
-    for job_id, suspension in suspensions.items():
-        if suspension.deadline:
-            transitions.recheck(db, "waiter", [job_id], suspension.deadline)
+class EventWait(Suspension):
+    deadline: datetime | None
+    topics: list[str]
+    since: datetime  # Earlier events do not count.
+
+    def put_aside(self, now: datetime) -> Change:
+        waiting = {"state": "waiting", "scheduled_at": now, "run_when": None}
+        return waits.waiting_in("event", self.step) | waiting
+
+    @classmethod
+    def arrange_wake_ups(cls, db: Database, by_job: dict[str, Self]) -> None:
+        _unsubscribe(db, by_job)  # A job that was cancelled while it waited still has some.
+        rows = [
+            (job_id, topic, db.adapt(wait.since), db.adapt(wait.deadline))
+            for job_id, wait in by_job.items()
+            for topic in wait.topics
+        ]
+        db.insert("moul_subscription", ("job_id", "topic", "since", "deadline"), rows)
+        transitions.recheck(db, "waiter", by_job)
+        for job_id, wait in by_job.items():
+            if wait.deadline:
+                transitions.recheck(db, "waiter", [job_id], wait.deadline)
 
 
-def deliver(db: Database, topics: set[str]) -> list[Row]:
-    """Wake, and return, a batch of the jobs for which these topics have an event."""
+def recheck(db: Database, subjects: Subjects, workers: Workers) -> None:
+    if subjects["topic"]:
+        _deliver(db, subjects["topic"])
+    if subjects["waiter"]:
+        _check_waiters(db, subjects["waiter"])
+
+
+def _deliver(db: Database, topics: set[str]) -> None:
+    """Wake a batch of the jobs for which these topics have an event."""
     source = f"{_TO_TOPICS} AND {_HAS_EVENT} LIMIT ?"
     found = db.many_rows("job_id", source, list(topics), BATCH)
     locked = _wake(db, {job_id for (job_id,) in found})
     if len(found) == BATCH:
         come_back = transitions.recheck if locked else transitions.recheck_soon
         come_back(db, "topic", topics)
-    return locked
 
 
-def check_waiters(db: Database, ids: set[str]) -> None:
+def _check_waiters(db: Database, ids: set[str]) -> None:
     """Wake those of these jobs that have an event or have reached their deadline."""
     source = f"{_OF_JOBS} AND (deadline <= ? OR {_HAS_EVENT})"
     found = db.many_rows("job_id", source, list(ids), transitions.now())

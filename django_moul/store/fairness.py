@@ -14,7 +14,7 @@ therefore meets a fair job first if there is one, and costs nothing more if ther
 import heapq
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -22,7 +22,8 @@ from typing import Any, NamedTuple
 from django_moul.options import PLAIN_LANE
 from django_moul.store.databases import Database
 from django_moul.store.limits import digest
-from django_moul.store.outcomes import Claim, Ending, Outcome
+from django_moul.store.outcomes import COLUMNS, Claim, Ending, Outcome
+from django_moul.store.rules import Among, Request, Rule, Workers
 
 QUICK_SECONDS = 0.05  # Jobs this short may fill every slot, since nobody waits long for them.
 MOST_REMEMBERED = 10_000  # Lanes or priorities. Forgetting them costs only a little accuracy.
@@ -45,18 +46,9 @@ def lane_of(key: str) -> str:
     return f"{digest(ascii(key))[:_DIGEST_LENGTH]}:{shown}".rstrip()
 
 
-def are_among(jobs: list[Claim]) -> bool:
+def _are_among(jobs: list[Claim]) -> bool:
     """Whether any of these jobs has a `fair` key."""
     return bool([job for job in jobs if job.lane != PLAIN_LANE])
-
-
-class Request(NamedTuple):
-    """What a claim wants read."""
-
-    token: int
-    queue: str
-    columns: str  # Those of a `Claim`.
-    source: str  # The available jobs that this node may run.
 
 
 class _Pick(NamedTuple):
@@ -64,26 +56,33 @@ class _Pick(NamedTuple):
     is_alone: bool  # Its lane has no other job executing, or picked before it.
 
 
-class Turns:
-    """What one node remembers from claim to claim. Only its claiming thread touches it."""
-
-    def __init__(self, node: str) -> None:
+class Fairness(Rule):
+    def __init__(self, node: str, workers: Workers) -> None:
+        super().__init__(node, workers)
         # Each node starts somewhere else, so that restarts do not favour the first lanes.
         self._start = digest(node)
         self._last_served: dict[tuple[str, int], str] = {}  # Lanes, by queue and priority.
         self._quick: set[str] = set()  # The lanes whose latest job here was quick.
         self._picks: dict[str, _Pick] = {}  # By job, for the claim that is under way.
-        self.queues: set[str] = set()  # Those in which the last claim found fair jobs.
+        self._queues: set[str] = set()  # Those in which the last claim found fair jobs.
 
-    def pick(self, db: Database, request: Request, count: int) -> list[Claim]:
+    def pick(self, request: Request, count: int) -> list[Claim]:
+        if request.queue not in self._queues:
+            jobs = request.head(count)
+            if request.among is Among.SUSPECTS or not _are_among(jobs):
+                return jobs
+        return self._pick_from_lanes(request, count)
+
+    def _pick_from_lanes(self, request: Request, count: int) -> list[Claim]:
         """Lock up to `count` jobs, in the order in which they should start."""
+        db = request.db
         queue = request.queue
         self._picks = {}
         jobs: list[Claim] = []
         held = _executing(db, queue)
         for priority in _priorities(db, queue):
             start = self._last_served.get((queue, priority), self._start)
-            lanes = _Lanes(db, request.columns, request.source, (queue, priority), held)
+            lanes = _Lanes(db, COLUMNS, request.among.value, (queue, priority), held)
             for row in lanes.deal(start, count - len(jobs)):
                 job = Claim(request.token, queue, *row)
                 self._picks[job.id] = _Pick(priority, is_alone=not held[job.lane])
@@ -91,13 +90,16 @@ class Turns:
                 jobs.append(job)
             if len(jobs) == count:
                 break
-        if are_among(jobs):
-            self.queues.add(queue)
+        if _are_among(jobs):
+            self._queues.add(queue)
         else:
-            self.queues.discard(queue)
+            self._queues.discard(queue)
         return jobs
 
-    def needs_slot(self, job: Claim) -> bool:
+    def needing_slots(self, request: Request, jobs: list[Claim]) -> list[Claim]:
+        return list(filter(self._needs_slot, jobs)) if request.queue in self._queues else []
+
+    def _needs_slot(self, job: Claim) -> bool:
         """Whether a picked job may be claimed only for a slot that is free now.
 
         Jobs that are claimed ahead start in order as slots come free. Among quick jobs that is
@@ -106,19 +108,20 @@ class Turns:
         pick = self._picks.get(job.id)
         return pick is not None and not pick.is_alone and job.lane not in self._quick
 
-    def note_claimed(self, queue: str, jobs: list[Claim]) -> None:
+    def start(self, request: Request, jobs: list[Claim]) -> list[Claim]:
         if not self._picks:
-            return
+            return jobs
         if len(self._last_served) > MOST_REMEMBERED:
             self._last_served.clear()
         for job in jobs:
             pick = self._picks.get(job.id)
             if pick:
-                self._last_served[queue, pick.priority] = job.lane
+                self._last_served[request.queue, pick.priority] = job.lane
         self._picks = {}
+        return jobs
 
-    def note_outcomes(self, outcomes: Iterable[Outcome]) -> None:
-        if not self.queues:
+    def note_outcomes(self, outcomes: list[Outcome]) -> None:
+        if not self._queues:
             return
         if len(self._quick) > MOST_REMEMBERED:
             self._quick.clear()
@@ -128,11 +131,6 @@ class Turns:
                 self._quick.discard(lane)
             elif outcome.ending is not Ending.UNSTARTED:
                 self._quick.add(lane)
-
-
-@lru_cache(maxsize=8)  # A process is one node.
-def turns_of(node: str) -> Turns:
-    return Turns(node)
 
 
 def next_at_gate(

@@ -11,10 +11,9 @@ available in the same queue, or a recheck.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
 from datetime import timedelta
 from functools import cache, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from django_moul import conf
 from django_moul.options import PLAIN_LANE
@@ -23,8 +22,8 @@ from django_moul.store.databases import Database
 from django_moul.store.databases.base import LANE_ORDER
 from django_moul.store.limits import Limit, Room
 from django_moul.store.outcomes import Claim
+from django_moul.store.rules import Request, Rule, Workers
 
-START_MARGIN_SECONDS = 0.005  # From a slot taking a job to its handler's first line.
 MOST_RELEASED = 200  # Jobs made available at once. Claiming them releases the next.
 LONGEST_RECHECK_SECONDS = 60  # However slow a rate is, since a deploy may raise it.
 
@@ -32,16 +31,6 @@ _ORDER = "priority, lane, scheduled_at, sequence"
 # The subquery keeps PostgreSQL from that state's own index, where it would search for the gate.
 _GATED = "moul_job @index(moul_gated) WHERE gate = ? AND state = (SELECT '{}')"
 _PARKED = _GATED.format("waiting")
-
-
-class Declared(Protocol):
-    @property
-    def limit(self) -> Limit | None: ...
-
-    def gate(self, args: str, meta: str) -> str | None: ...
-
-
-Workers = Mapping[str, Declared | None]
 
 
 class _Place(NamedTuple):
@@ -54,16 +43,50 @@ class _Place(NamedTuple):
     id: str
 
 
-def admit(db: Database, jobs: list[Claim], workers: Workers, paused: set[str]) -> list[Claim]:
-    """Park the jobs that may not start, and return the others.
+class Limits(Rule):
+    def admit(self, request: Request, jobs: list[Claim]) -> list[Claim]:
+        workers = [self.workers[name] for name in {job.worker for job in jobs}]
+        is_limited = any(worker and worker.limit for worker in workers)
+        if is_limited or [job for job in jobs if job.gate]:
+            return _park_beyond_limits(request.db, jobs, self.workers)
+        return jobs
 
-    `paused` names the workers that were paused at the node's last poll, and is checked again here.
-    """
+    def needing_slots(self, request: Request, jobs: list[Claim]) -> list[Claim]:
+        """A job counts against its limit from its claim, even while it waits for a slot."""
+        return [job for job in jobs if job.gate]
+
+
+class Rates(Rule):
+    def start(self, request: Request, jobs: list[Claim]) -> list[Claim]:
+        """Count jobs against their rates, as if they started at the last possible moment."""
+        rated = [job for job in jobs if job.gate and self._period(job)]
+        if rated:
+            latest = request.db.clock() + conf.settings().lease
+            rows = [(job.gate, job.token, latest + self._period(job)) for job in rated]
+            request.db.insert("moul_rate_use", ("gate", "claim", "ends"), rows)
+        for job in rated:
+            job.reports_start = True
+        return jobs
+
+    def note_started(self, db: Database, jobs: list[Claim], by: float) -> None:
+        """Their periods can now run from when they really started."""
+        claims = defaultdict(set)
+        for job in jobs:
+            claims[job.token, self._period(job)].add(job.gate)
+        for (token, period), gates in claims.items():
+            sql = "UPDATE moul_rate_use SET ends = ? WHERE claim = ? AND gate @in_list"
+            db.execute(sql, by + period, token, list(gates))
+
+    def _period(self, job: Claim) -> int:
+        """0 if the job has no rate."""
+        worker = self.workers[job.worker]
+        return worker.limit.period if worker and worker.limit else 0
+
+
+def _park_beyond_limits(db: Database, jobs: list[Claim], workers: Workers) -> list[Claim]:
+    """Park the jobs that may not start, and return the others."""
     db.lock_scheduler()
-    queue = jobs[0].queue
-    if paused:
-        paused = paused & pauses.paused(db).get(queue, set())
-    by_gate, to_recheck = _assign_gates(db, jobs, workers, paused)
+    by_gate, to_recheck = _assign_gates(db, jobs, workers)
     left = {gate: room.jobs for gate, room in limits.room(db, by_gate).items()}
     behind, with_parked = _behind_parked_jobs(db, jobs, left)
     admitted = []
@@ -87,7 +110,7 @@ def admit(db: Database, jobs: list[Claim], workers: Workers, paused: set[str]) -
 
 
 def _assign_gates(
-    db: Database, jobs: list[Claim], workers: Workers, paused: set[str]
+    db: Database, jobs: list[Claim], workers: Workers
 ) -> tuple[dict[str, Limit], set[str]]:
     """Today's code decides a job's gate. Returns the limits by gate, and the gates left behind."""
     by_gate = {}
@@ -96,12 +119,10 @@ def _assign_gates(
     for job in jobs:
         worker = workers[job.worker]
         gate = None
-        if job.worker in paused:
-            gate = pauses.gate(job.queue, job.worker)
-        elif worker and worker.limit:
+        if worker and worker.limit:
             gate = worker.gate(job.args, job.meta)
             if gate:
-                by_gate[gate] = job.limit = worker.limit
+                by_gate[gate] = worker.limit
         if gate != job.gate:
             if job.gate:
                 former.add(job.gate)
@@ -140,27 +161,6 @@ def _first_in_lane(db: Database, queue: str, gate: str, priority: int, lane: str
     source = f"{_PARKED} AND queue = ? AND priority = ? AND lane = ? {LANE_ORDER} LIMIT 1"
     rows = db.rows(f"SELECT {_ORDER}, id FROM {source}", gate, queue, priority, lane)
     return _Place(*rows[0]) if rows else None
-
-
-def spend(db: Database, jobs: list[Claim]) -> None:
-    """Count these jobs against their rates, as if they started at the last possible moment."""
-    rated = [(job, job.limit.period) for job in jobs if job.limit and job.limit.rate]
-    if rated:
-        latest = db.clock() + conf.settings().lease
-        rows = [(job.gate, job.token, latest + period) for job, period in rated]
-        db.insert("moul_rate_use", ("gate", "claim", "ends"), rows)
-
-
-def note_started(db: Database, jobs: list[Claim], margin: float = START_MARGIN_SECONDS) -> None:
-    """Every job of these claims has started by now, so their periods can run from now."""
-    claims = defaultdict(set)
-    for job in jobs:
-        assert job.limit
-        claims[job.token, job.limit.period].add(job.gate)
-    started = db.clock() + margin
-    for (token, period), gates in claims.items():
-        sql = "UPDATE moul_rate_use SET ends = ? WHERE claim = ? AND gate @in_list"
-        db.execute(sql, started + period, token, list(gates))
 
 
 def release(db: Database, gates: set[str], workers: Workers) -> None:

@@ -10,16 +10,13 @@ from typing import Any
 
 from django_moul.fields import STORED_APART
 from django_moul.store.databases import Database
-from django_moul.store.outcomes import Claim
+from django_moul.store.outcomes import LONG_CHARACTERS, Claim
 
-LONG_CHARACTERS = 2**14
 MOST_AHEAD_BYTES = 2**24  # The long arguments that one claim may read ahead of the free slots.
 
-# Raw SQL reads a job's arguments through one of these two. IF_SHORT gives '' for long ones.
+# Raw SQL reads a job's arguments through this.
 IN_FULL = f"""CASE WHEN args != '{STORED_APART}' THEN args
     ELSE (SELECT apart.args FROM moul_long_arguments apart WHERE job_id = moul_job.id) END"""
-IF_SHORT = f"""CASE WHEN @length(args) < {LONG_CHARACTERS} AND args != '{STORED_APART}'
-    THEN args ELSE '' END"""
 
 
 def go_apart(db: Database, args: str) -> bool:
@@ -45,19 +42,21 @@ def read(db: Database, ids: list[str]) -> dict[str, str]:
     return dict(db.rows(sql, ids))
 
 
-def exceed_read_ahead(db: Database, jobs: list[Claim]) -> list[bool]:
-    """For each of these jobs in turn, whether its arguments are more than may be read ahead."""
-    long = [job.id for job in jobs if not job.args]
-    if not long or db.has_one_writer:  # There the site would wait for the lock while we read.
-        return [not job.args for job in jobs]
+def count_readable_ahead(db: Database, jobs: list[Claim]) -> int:
+    """How many of these jobs, from the first, have arguments that may be read ahead."""
+    long = [job for job in jobs if not job.args]
+    if not long:
+        return len(jobs)
+    if db.has_one_writer:  # The site would wait for the write lock while we read.
+        return jobs.index(long[0])
     sql = "SELECT id, @length(args) FROM @by_id(moul_job) WHERE id @in_list"
-    lengths = dict(db.rows(sql, long))
+    lengths = dict(db.rows(sql, [job.id for job in long]))
     totals = accumulate(lengths.get(job.id, 0) for job in jobs)
-    return [total > MOST_AHEAD_BYTES for total in totals]
+    return sum(total <= MOST_AHEAD_BYTES for total in totals)
 
 
 def fill_in(db: Database, jobs: list[Claim]) -> None:
-    """Give their arguments to the jobs for which `IF_SHORT` read none."""
+    """Give their arguments to the jobs that were claimed without them."""
     long = {job.id: job for job in jobs if not job.args}
     if long:
         for job_id, args in read(db, list(long)).items():

@@ -10,9 +10,8 @@ from django_moul import conf, models, notify
 from django_moul.fields import as_django_time
 from django_moul.notify import fifo
 from django_moul.store import transitions
-from django_moul.store.claim import COLUMNS
 from django_moul.store.databases import Database
-from django_moul.store.outcomes import Claim
+from django_moul.store.outcomes import COLUMNS, Claim
 
 # The values of `Node.trouble`.
 STARTING = "starting"
@@ -118,7 +117,7 @@ def remove(db: Database, node: str) -> None:
 
 
 def claims(db: Database, node: str) -> list[Claim]:
-    columns = f"claim, queue, {COLUMNS}".replace("attempt + 1", "attempt")
+    columns = f"claim, queue, {COLUMNS}"
     with db.reading():
         rows = db.many_rows(columns, f"{_EXECUTING} AND attempted_by = ?", node)
     return [Claim(*row) for row in rows]

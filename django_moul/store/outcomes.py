@@ -3,16 +3,23 @@
 import os
 from datetime import datetime
 from enum import Enum, auto
-from typing import Literal
+from typing import Any, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from django_moul.fields import STORED_APART
 from django_moul.options import PLAIN_LANE
+from django_moul.store.databases import Database
 from django_moul.store.failures import Failure
-from django_moul.store.limits import Limit
 
-WaitKind = Literal["sleep", "event", "children"]
+LONG_CHARACTERS = 2**14  # Arguments this long are read only once their job is likely to start.
+
+# The fields of a `Claim` from `id` to `lane`.
+COLUMNS = f"""id, worker,
+    CASE WHEN @length(args) < {LONG_CHARACTERS} AND args != '{STORED_APART}' THEN args ELSE '' END,
+    meta, CASE WHEN state = 'executing' THEN attempt ELSE attempt + 1 END, max_attempts, timeout,
+    @epoch(scheduled_at), @epoch(expires_at), unique_key, gate, lane"""
 
 
 class Claim(Struct, gc=False):
@@ -30,7 +37,7 @@ class Claim(Struct, gc=False):
     unique_key: str | None
     gate: str | None
     lane: str = PLAIN_LANE  # See `fairness.py`.
-    limit: Limit | None = None
+    reports_start: bool = False  # A rule wants to hear when its handler has begun.
     batched_with: "list[Claim] | None" = None  # If it is the first job of a batch, the others.
     steps: dict[str, str] | None = None  # Its stored steps, if they were read with the claim.
 
@@ -62,14 +69,17 @@ class Line(Struct, gc=False):
 
 
 class Suspension(Struct):
-    """The wait that ended an attempt, and what is to wake its job."""
+    """The wait that ended an attempt. Each kind of wait is a subclass."""
 
-    kind: WaitKind
     step: str
-    deadline: datetime | None = None
-    topics: list[str] = []  # Any event of these, emitted `since` or later.
-    since: datetime | None = None
-    when: str | None = None  # What it needs of its children.
+
+    def put_aside(self, now: datetime) -> dict[str, Any]:
+        """The new values of its job's columns."""
+        raise NotImplementedError
+
+    @classmethod
+    def arrange_wake_ups(cls, db: Database, by_job: dict[str, Self]) -> None:
+        """Called once for all the locked jobs that have just been put aside in this kind."""
 
 
 class Outcome(Struct, gc=False):

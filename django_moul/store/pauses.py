@@ -8,6 +8,8 @@ from django_moul import models, options, validation
 from django_moul.fields import as_django_time
 from django_moul.store import limits, transitions
 from django_moul.store.databases import Database, database
+from django_moul.store.outcomes import Claim
+from django_moul.store.rules import Request, Rule
 
 _PREFIX = "pause:"
 _CHECKS = {"queue": options.queue_name, "worker": options.worker_name}
@@ -32,6 +34,29 @@ def resume(queue: str, worker: str | None = None) -> bool:
         deleted, _ = models.Pause.objects.filter(gate=gate(queue, worker)).delete()
         transitions.recheck(db, "gate", [gate(queue, worker)])
     return bool(deleted)
+
+
+class Pauses(Rule):
+    _paused: dict[str, set[str]] = {}  # As of the last poll.
+
+    def closed_queues(self, db: Database) -> set[str]:
+        self._paused = paused(db)
+        return {queue for queue, workers in self._paused.items() if "" in workers}
+
+    def admit(self, request: Request, jobs: list[Claim]) -> list[Claim]:
+        db = request.db
+        workers = self._paused.get(request.queue)
+        if not workers or not any(job.worker in workers for job in jobs):
+            return jobs
+        # A job that was parked after its worker's resume had been acted on would stay parked.
+        db.lock_scheduler()
+        workers = paused(db).get(request.queue, set())
+        held = [job for job in jobs if job.worker in workers]
+        gates = {job.id: gate(job.queue, job.worker) for job in held}
+        db.update(gates, state="waiting", gate=gates)
+        left = {job.gate for job in held if job.gate and job.gate != gates[job.id]}
+        transitions.recheck(db, "gate", left)
+        return [job for job in jobs if job.id not in gates]
 
 
 def paused(db: Database) -> dict[str, set[str]]:

@@ -12,7 +12,7 @@ from functools import partial
 from django_moul import reporting, signals
 from django_moul.exceptions import JobCancelled, JobInterrupted
 from django_moul.models import Node
-from django_moul.store import events, logs, suspects, transitions, waits
+from django_moul.store import logs, transitions
 from django_moul.store.databases import Database, Sql
 from django_moul.store.failures import Failure
 from django_moul.store.outcomes import (
@@ -117,7 +117,7 @@ def _record_each(db: Database, outcomes: list[Outcome], now: datetime) -> None:
     by_claim = {(outcome.claim.id, outcome.claim.token): outcome for outcome in outcomes}
     moves = []
     failed = []
-    suspensions = {}
+    suspensions: dict[type[Suspension], dict[str, Suspension]] = defaultdict(dict)
     for row in transitions.lock(db, [job_id for job_id, _ in by_claim]):
         outcome = None if row.claim is None else by_claim.get((row.id, row.claim))
         if not outcome:
@@ -125,21 +125,27 @@ def _record_each(db: Database, outcomes: list[Outcome], now: datetime) -> None:
         change = _next_state(db, row, outcome, now) | {"claim": None}
         if outcome.progress:
             change["progress"] = outcome.progress
-        change |= suspects.verdict(row.watched, outcome)
+        change |= _suspicion(row, outcome)
         moves.append((row, change))
         if outcome.ending in FAILURES and not row.cancelled:
             failed.append(row.id)
         if outcome.suspension and not row.cancelled:
-            suspensions[row.id] = outcome.suspension
+            suspensions[type(outcome.suspension)][row.id] = outcome.suspension
     transitions.move(db, moves, failed)
-    _arrange_wake_ups(db, suspensions)
+    for kind, by_job in suspensions.items():
+        kind.arrange_wake_ups(db, by_job)
 
 
-def _arrange_wake_ups(db: Database, suspensions: dict[str, Suspension]) -> None:
-    events.subscribe(db, {job: wait for job, wait in suspensions.items() if wait.kind == "event"})
-    # The children may all have finished before their parent's attempt did.
-    parents = [job for job, wait in suspensions.items() if wait.kind == "children"]
-    transitions.recheck(db, "dependant", parents)
+def _suspicion(row: Row, outcome: Outcome) -> Change:
+    """Make a job a suspect in its node's crash, or clear it.
+
+    A suspect is marked as watched too, or the quick way of completing jobs would leave it one.
+    """
+    if outcome.is_suspect:
+        return {"suspect": True, "watched": True}
+    if row.watched and outcome.ending in (Ending.COMPLETED, Ending.SNOOZED, Ending.SUSPENDED):
+        return {"suspect": None}
+    return {}
 
 
 def _next_state(db: Database, row: Row, outcome: Outcome, now: datetime) -> Change:
@@ -155,7 +161,7 @@ def _next_state(db: Database, row: Row, outcome: Outcome, now: datetime) -> Chan
         unmarked = {"attempted_at": None, "attempted_by": None} if is_new else {}
         return {"state": "available"} | _NO_ATTEMPT | unmarked
     if outcome.suspension:
-        return waits.put_aside(outcome.suspension, now) | _NO_ATTEMPT | _NOT_FAILING
+        return outcome.suspension.put_aside(now) | _NO_ATTEMPT | _NOT_FAILING
     if ending is Ending.SNOOZED:
         snoozed = _later("scheduled", outcome.delay, now) | {"expires_at": None}
         return snoozed | _NO_ATTEMPT | _NOT_FAILING

@@ -7,6 +7,7 @@ from django_moul.exceptions import ClaimLost
 from django_moul.store import transitions
 from django_moul.store.databases import BATCH, Database, step_insertion
 from django_moul.store.outcomes import Claim
+from django_moul.store.rules import Request, Rule
 
 
 class Upstream(NamedTuple):
@@ -23,7 +24,7 @@ class NewStep(NamedTuple):
     value: str  # JSON.
 
 
-# The workers whose handlers have taken steps in this process. No other job pays for `read_ahead`.
+# The workers whose handlers have taken steps in this process. No other job pays for `ReadAhead`.
 _workers_with_steps: set[str] = set()
 
 _VALUE = "COALESCE(value, 'null')"  # `loaddata` restores JSON's null as SQL's NULL.
@@ -36,14 +37,18 @@ def stored(db: Database, job: Claim) -> dict[str, str]:
     return dict(db.rows(f"SELECT name, {_VALUE} FROM moul_step WHERE job_id = ?", job.id))
 
 
-def read_ahead(db: Database, jobs: list[Claim]) -> None:
-    """Read the steps of jobs that are being claimed, which spares each handler a statement.
+class ReadAhead(Rule):
+    """Reads the steps of jobs that are being claimed, which spares each handler a statement."""
 
-    Most have none. Any that has many, or long ones, is left to read its own.
-    """
-    wanted = {job.id: job for job in jobs if job.worker in _workers_with_steps}
-    if not wanted:
-        return
+    def start(self, request: Request, jobs: list[Claim]) -> list[Claim]:
+        wanted = {job.id: job for job in jobs if job.worker in _workers_with_steps}
+        if wanted:
+            _read_ahead(request.db, wanted)
+        return jobs
+
+
+def _read_ahead(db: Database, wanted: dict[str, Claim]) -> None:
+    """Most jobs have no steps. Any that has many, or long ones, is left to read its own."""
     value = f"CASE WHEN @length(value) > {_LONGEST_READ_AHEAD} THEN NULL ELSE {_VALUE} END"
     source = "moul_step WHERE job_id @in_list LIMIT ?"
     rows = db.many_rows(f"job_id, name, {value}", source, list(wanted), BATCH)

@@ -11,6 +11,7 @@ from django_moul.options import PLAIN_LANE
 from django_moul.store import transitions, workflows
 from django_moul.store.databases import KEYS_PER_LOOKUP, Database, batches
 from django_moul.store.outcomes import Claim
+from django_moul.store.rules import Request, Rule
 
 Columns = dict[str, Any]  # Times are as `Database.adapt` spells them, which sorts.
 
@@ -60,6 +61,15 @@ def _merged_columns(standing: Columns, new: Columns) -> Columns:
         # It now has the latest arguments, so it must count as newer than any twin.
         "sequence": max(standing["sequence"], new["sequence"]),
     }
+
+
+class Unique(Rule):
+    def needing_slots(self, request: Request, jobs: list[Claim]) -> list[Claim]:
+        """Nothing merges into a job once it is claimed, so claiming early would run duplicates."""
+        return [job for job in jobs if job.unique_key]
+
+    def start(self, request: Request, jobs: list[Claim]) -> list[Claim]:
+        return start(request.db, jobs)
 
 
 def start(db: Database, jobs: list[Claim]) -> list[Claim]:

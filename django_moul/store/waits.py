@@ -8,15 +8,16 @@ waking a job for nothing is harmless. Only a missed wake-up would be a fault.
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from django_moul import serialization
 from django_moul.exceptions import InvalidJob, JobCancelled
 from django_moul.store import steps, transitions
 from django_moul.store.databases import Database
-from django_moul.store.outcomes import Claim, Suspension, WaitKind
+from django_moul.store.outcomes import Claim, Suspension
 from django_moul.store.transitions import Change, Row
 
+WaitKind = Literal["sleep", "event", "children"]
 Answer = str  # JSON, as a step's value is stored.
 Decider = Callable[[Database], Answer | Suspension]  # Decides one job's wait.
 
@@ -74,7 +75,7 @@ def sleep(db: Database, job: Claim, name: str, until: datetime) -> Answer | Susp
         assert reached.deadline
         if reached.deadline <= transitions.now():
             return answer(db, job, name, serialization.dumps(None))
-        return Suspension("sleep", name, reached.deadline)
+        return Sleep(name, reached.deadline)
 
 
 def end_sleeps(db: Database, rows: list[Row], now: datetime) -> None:
@@ -85,18 +86,17 @@ def end_sleeps(db: Database, rows: list[Row], now: datetime) -> None:
             db.execute(sql, now, row.id, row.wait_step)
 
 
-def put_aside(suspension: Suspension, now: datetime) -> Change:
-    """The change that records a suspension.
+def waiting_in(kind: WaitKind, step: str) -> Change:
+    """What every kind of wait changes as it puts its job aside."""
+    # A waiting job that kept its gate would be taken for one that a limit holds back.
+    return {"waits_for": kind, "wait_step": step, "gate": None, "expires_at": None}
 
-    A sleep and a wait for children use the columns of a delay and of `after`, and wake as those do.
-    The gate is cleared because a waiting job that has one is in line for a limit.
-    """
-    change: Change = {
-        "waits_for": suspension.kind,
-        "wait_step": suspension.step,
-        "gate": None,
-        "expires_at": None,
-    }
-    if suspension.kind == "sleep":
-        return change | {"state": "scheduled", "scheduled_at": suspension.deadline}
-    return change | {"state": "waiting", "scheduled_at": now, "run_when": suspension.when}
+
+class Sleep(Suspension):
+    """It wakes as a delayed job does."""
+
+    deadline: datetime
+
+    def put_aside(self, now: datetime) -> Change:
+        until = {"state": "scheduled", "scheduled_at": self.deadline}
+        return waiting_in("sleep", self.step) | until

@@ -10,8 +10,8 @@ import pytest
 from django.db import transaction
 
 from django_moul import Limit, current_job, worker
+from django_moul.engine.cycle import Cycle
 from django_moul.models import Job, Node
-from django_moul.store.claim import claim
 from django_moul.store.databases import database
 from django_moul.store.failures import Failure
 from django_moul.store.outcomes import Ending, Outcome
@@ -114,9 +114,9 @@ def test_a_late_outcome_changes_nothing(db, ending):
     echo.enqueue()
     store, failure = database(), Failure("Error", "late")
     with store.transaction():
-        (stale,) = claim(store, "a", "default", 1, 0, {echo.name: echo}, set()).jobs
+        (stale,) = Cycle("a", {echo.name: echo}).claim(store, "default", 1).jobs
         record_outcomes(store, [Outcome(stale, Ending.INTERRUPTED)])
-        claim(store, "a", "default", 1, 0, {echo.name: echo}, set())
+        Cycle("a", {echo.name: echo}).claim(store, "default", 1)
         before = Job.objects.values().get()
         record_outcomes(
             store, [Outcome(stale, ending, failure=failure if ending.value > 1 else None)]

@@ -11,9 +11,9 @@ from django.db import connection, connections
 from django.utils import timezone
 
 from django_moul import Limit, enqueue_many, worker
+from django_moul.engine.cycle import Cycle
 from django_moul.models import Job, Step
 from django_moul.store import due, nodes
-from django_moul.store.claim import claim
 from django_moul.store.databases import BATCH, database, dedicated
 from django_moul.store.failures import Failure
 from django_moul.store.outcomes import Ending, Outcome
@@ -112,7 +112,7 @@ def settled_work_of(act):
 def a_round(db):
     """What a node and its supervisor do over and over."""
     due.next_due(db), due.queues(db), due.stage(db)
-    jobs = claim(db, "node", "default", 10, 0, {noop.name: noop}, set()).jobs
+    jobs = Cycle("node", {noop.name: noop}).claim(db, "default", 10).jobs
     assert len(jobs) == len(nodes.claims(db, "node")) == 10
     nodes.leases(db), nodes.still_wanted(db, jobs)
     failed = Outcome(jobs.pop(), Ending.FAILED, failure=Failure("E", ""), delay=999)
@@ -144,7 +144,7 @@ def test_hundreds_of_keys_cost_the_same_among_jobs_that_have_none(transactional_
         enqueue_many(map(handler.prepare, range(300)))
 
     def take(db):
-        assert len(claim(db, "node", "default", 300, 0, {handler.name: handler}, set()).jobs) == 300
+        assert len(Cycle("node", {handler.name: handler}).claim(db, "default", 300).jobs) == 300
 
     small = work_of(add_keyed, database) + work_of(take)
     Job.objects.update(state="completed", gate=None)
@@ -229,9 +229,9 @@ def test_an_old_snapshot_costs_a_limited_job_no_more_than_a_plain_one(site, serv
     def work_of_one(handler, *args):
         def run(db):
             workers = {handler.name: handler}
-            [job] = claim(db, "node", "default", 1, 0, workers, set()).jobs
+            [job] = Cycle("node", workers).claim(db, "default", 1).jobs
             record_outcomes(db, [Outcome(job, Ending.COMPLETED)])
-            due.recheck(db, workers)
+            Cycle("node", workers).recheck(db)
 
         handler.enqueue(*args)
         return work_of(run)
@@ -253,7 +253,7 @@ def as_a_dispatcher():
 
 def take_one(db):
     workers = {noop.name: noop, keyed.name: keyed}
-    (job,) = claim(db, "node", "default", 1, 0, workers, set()).jobs
+    (job,) = Cycle("node", workers).claim(db, "default", 1).jobs
     record_outcomes(db, [Outcome(job, Ending.COMPLETED)])
 
 

@@ -1,9 +1,11 @@
 """A node's moves, made one at a time, for tests that choose how they interleave."""
 
+from functools import lru_cache
+
+from django_moul.engine.cycle import Cycle
 from django_moul.jobs import registry
 from django_moul.models import Job
-from django_moul.store import claim as claiming
-from django_moul.store import due, pauses
+from django_moul.store import due
 from django_moul.store.databases import database
 from django_moul.store.failures import Failure
 from django_moul.store.outcomes import Ending, Outcome
@@ -11,10 +13,15 @@ from django_moul.store.prune import prune
 from django_moul.store.record import record_outcomes
 
 
+@lru_cache(maxsize=8)
+def cycle_of(node):
+    return Cycle(node, registry.workers)
+
+
 def claim(count=1, queue="default", node="node"):
-    with (db := database()).transaction():
-        paused = pauses.paused(db).get(queue, set())
-        return claiming.claim(db, node, queue, count, 0, registry.workers, paused).jobs
+    cycle_of(node).poll(db := database())
+    with db.transaction():
+        return cycle_of(node).claim(db, queue, count).jobs
 
 
 def end(job, ending=Ending.COMPLETED, delay=0):
@@ -26,7 +33,7 @@ def end(job, ending=Ending.COMPLETED, delay=0):
 def catch_up(workers=registry.workers):
     with (db := database()).transaction():
         due.stage(db)
-        due.recheck(db, workers)
+        Cycle("node", workers).recheck(db)
 
 
 def prune_all():

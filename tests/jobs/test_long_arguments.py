@@ -7,8 +7,8 @@ from django.db.migrations.loader import MigrationLoader
 from django.db.models import F
 
 from django_moul import DuplicateJob, enqueue_many, worker
+from django_moul.engine.cycle import Cycle
 from django_moul.models import Job, LongArguments
-from django_moul.store.claim import claim
 from django_moul.store.databases import database
 from django_moul.store.prune import prune
 from django_moul.testing import drain
@@ -86,7 +86,7 @@ def test_a_claim_reads_only_so_much_of_them_ahead_of_its_slots(db, megabytes, mo
     enqueue_many([measure.prepare(1, "x" * int(megabytes * 10**6))] * 30)
     db = database()
     with db.transaction():
-        took = claim(db, "node", "default", 2, 100, {measure.name: measure}, set())
+        took = Cycle("node", {measure.name: measure}).claim(db, "default", 2, 100)
     assert len(took.jobs) == (2 if connection.vendor == "sqlite" else most)
     assert all(len(job.args) > megabytes * 10**6 for job in took.jobs)
 

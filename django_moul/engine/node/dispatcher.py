@@ -16,18 +16,19 @@ from django_moul.engine import callbacks
 from django_moul.engine.batch import attempt_at
 from django_moul.engine.config import NodeConfig
 from django_moul.engine.connections import can_serve_handlers
+from django_moul.engine.cycle import Cycle
 from django_moul.engine.database_thread import log_failure
 from django_moul.engine.node.fetcher import MAX_CLAIM, Fetcher
-from django_moul.engine.node.known_workers import NotLookedFor
+from django_moul.engine.node.known_workers import KnownWorkers, NotLookedFor
 from django_moul.engine.node.poller import Poller
 from django_moul.engine.node.prefetch import HORIZON_SECONDS, MAX_WAIT_SECONDS
 from django_moul.engine.node.recorder import Recorder
 from django_moul.engine.node.slots import Slots
 from django_moul.engine.shared import SharedState
 from django_moul.notify.fifo import FifoListener
-from django_moul.store import due
 from django_moul.store.databases import Database
 from django_moul.store.outcomes import Claim
+from django_moul.store.rules import Among
 from django_moul.timing import timing
 
 CYCLE_SECONDS = 3  # Between returns to the event loop, and between saves of the totals.
@@ -47,9 +48,12 @@ class Dispatcher:
         self._config = config
         self._shared = shared
         self._slots = slots
-        self.poller = Poller(fifo, config)
-        self.fetcher = Fetcher(node, config, self.poller, slots.crowding)
-        self.recorder = Recorder(node, slots, self.fetcher.prefetch)
+        self._workers = KnownWorkers(node)
+        among = Among.SUSPECTS if config.runs_suspects else Among.OTHERS
+        self._cycle = Cycle(node, self._workers, config.queues, among)
+        self.poller = Poller(fifo, config, self._cycle)
+        self.fetcher = Fetcher(config, self._cycle, slots.crowding)
+        self.recorder = Recorder(node, self._cycle, slots, self.fetcher.prefetch)
         self.is_finished = False
         self._has_failed = False
         self._strays_until = 0.0
@@ -71,7 +75,7 @@ class Dispatcher:
             self._slots.crowding.review()
             with suppress(NotLookedFor):
                 self._record_and_claim(db)
-            self.fetcher.workers.look_for_missing()
+            self._workers.look_for_missing()
             self._shared.progress_at = time.monotonic()
         is_spent = self._is_spent()
         self.recorder.save_totals(db)
@@ -80,8 +84,7 @@ class Dispatcher:
 
     def _record_and_claim(self, db: Database) -> None:
         self._collect()
-        next_due = self.poller.next_due
-        is_due = min(next_due.job, next_due.recheck) <= time.time()
+        is_due = self._cycle.is_due
         if not (self.recorder.has_work or is_due or self._can_claim()):
             self._slots.expects_tiny_jobs = False  # None has ended since we last looked.
             self._slots.occupy()
@@ -111,23 +114,12 @@ class Dispatcher:
             self.fetcher.note_finished([attempt.claim for attempt in finished])
 
     def _release_due(self, db: Database) -> None:
-        """Make available the jobs whose time has come, or whose wait is over."""
-        next_due = self.poller.next_due
-        now = time.time()
-        if next_due.recheck <= now:
-            # Flows that this wakes are then claimed in the same transaction.
-            self.poller.add(due.recheck(db, self.fetcher.workers))
+        if self._cycle.release_due(db):
             self.poller.poll_at = 0
-        if next_due.job <= now:
-            if due.stage(db):
-                self.poller.poll_at = 0
-            else:  # Someone has them locked, maybe for long.
-                self.poller.next_due = next_due._replace(job=now + MAX_WAIT_SECONDS)
 
     def _start(self, claimed: list[Claim]) -> None:
         now = time.monotonic()
-        workers = self.fetcher.workers
-        attempts = [attempt_at(job, workers[job.worker], now) for job in claimed]
+        attempts = [attempt_at(job, self._workers[job.worker], now) for job in claimed]
         self.recorder.hold(attempts)
         self.fetcher.note_committed(claimed)
         if not self._may_start():  # The commit was slow, and the lease may have ended meanwhile.
@@ -143,7 +135,7 @@ class Dispatcher:
             self._slots.occupy()
 
     def _poll(self, db: Database) -> None:
-        self.fetcher.workers.refresh()
+        self._workers.refresh()
         self.poller.poll(db)
         if not self._shared.progress_at:  # It has started well, even if its first job kills it.
             self._shared.progress_at = time.monotonic()
@@ -188,7 +180,7 @@ class Dispatcher:
         return self.fetcher.has_room() and self._may_claim()
 
     def _is_idle(self) -> bool:
-        return not (self.recorder.held or self.poller.ready)
+        return not (self.recorder.held or self._cycle.ready)
 
     def _is_spent(self) -> bool:
         return self._shared.is_leaving and not self.recorder.held
@@ -197,7 +189,7 @@ class Dispatcher:
         """Whether a burst that has nothing to claim should stay."""
         if self._config.runs_suspects:
             return False
-        next_due = self.poller.next_due
+        next_due = self._cycle.next_due
         now = time.time()
         if next_due.job <= now or next_due.recheck <= now + BURST_WAIT_SECONDS:
             return True
@@ -213,7 +205,7 @@ class Dispatcher:
             return 0
         if self._config.burst and self._is_idle() and not self.poller.has_seen_suspects:
             self.poller.poll_within(HORIZON_SECONDS)
-        must_look_again = slots.waiting or slots.crowding.resting or self.recorder.rated
+        must_look_again = slots.waiting or slots.crowding.resting or self.recorder.starting
         if must_look_again or callbacks.are_behind():
             return HORIZON_SECONDS
         return math.inf

@@ -7,15 +7,11 @@ import math
 from typing import NamedTuple
 
 from django_moul.engine.config import NodeConfig
+from django_moul.engine.cycle import Cycle
 from django_moul.engine.node.crowding import Crowding
-from django_moul.engine.node.known_workers import KnownWorkers
-from django_moul.engine.node.poller import Poller
 from django_moul.engine.node.prefetch import Prefetch
-from django_moul.store import steps
-from django_moul.store.claim import claim
 from django_moul.store.databases import Database
 from django_moul.store.outcomes import Claim
-from django_moul.store.suspects import Among
 
 MAX_CLAIM = 1000  # Jobs in one transaction, which on SQLite holds the site's write lock too.
 
@@ -26,25 +22,22 @@ class Room(NamedTuple):
 
 
 class Fetcher:
-    def __init__(self, node: str, config: NodeConfig, poller: Poller, crowding: Crowding) -> None:
-        self._node = node
+    def __init__(self, config: NodeConfig, cycle: Cycle, crowding: Crowding) -> None:
         self._config = config
-        self._poller = poller
+        self._cycle = cycle
         self._crowding = crowding
-        self._among = Among.SUSPECTS if config.runs_suspects else Among.OTHERS
         self._unfinished = 0  # Claimed jobs that have no outcome yet.
         # How many more of those each queue may have, for the queues that have a cap.
         self._places = {queue: cap for queue, cap in config.queues.items() if cap}
         self.prefetch = Prefetch(crowding)
-        self.workers = KnownWorkers(node)
         self.claimed_count = 0
 
     def has_room(self) -> bool:
-        return any(sum(self._room(queue)) for queue in self._poller.ready)
+        return any(sum(self._room(queue)) for queue in self._cycle.ready)
 
     def claim(self, db: Database) -> list[Claim]:
         """Nothing counts as claimed until `note_committed`, since the transaction may fail."""
-        ready = self._poller.ready
+        ready = self._cycle.ready
         claimed: list[Claim] = []
         for queue in list(ready):
             if self._places.get(queue, math.inf) <= 0:
@@ -57,26 +50,11 @@ class Fetcher:
                 break
             if not ahead:
                 free = math.ceil(free / len(ready))  # The queues share the free slots.
-            paused = self._poller.next_due.paused.get(queue, set())
-            took = claim(
-                db,
-                self._node,
-                queue,
-                free,
-                ahead,
-                self.workers,
-                paused,
-                self._among,
-                flush=self._config.burst,
-            )
+            took = self._cycle.claim(db, queue, free, ahead, flush=self._config.burst)
             claimed += took.jobs
             self.prefetch.note_claim(took.needs_slot)
             if took.needs_slot and not took.jobs:
-                break  # It keeps its turn, or others would claim ahead of it for ever.
-            del ready[queue]
-            if not took.is_empty:
-                ready[queue] = None  # It goes to the back of the line.
-        steps.read_ahead(db, claimed)
+                break
         return claimed
 
     def note_committed(self, claimed: list[Claim]) -> None:

@@ -1,16 +1,16 @@
-"""What a node knows of the queues, from notifications and from polling behind them.
+"""When a node looks at the queues: at each notification, and by polling behind them.
 
 The dispatcher's thread owns a Poller. Other threads may only call `wake`.
 """
 
 import socket
 import time
-from collections.abc import Collection
 from contextlib import suppress
 from selectors import EVENT_READ, BaseSelector, DefaultSelector
 
 from django_moul import notify
 from django_moul.engine.config import NodeConfig
+from django_moul.engine.cycle import Cycle
 from django_moul.notify.fifo import FifoListener
 from django_moul.notify.postgres import COALESCE_SECONDS, PostgresListener
 from django_moul.store import due, suspects
@@ -21,9 +21,8 @@ NOTIFIED_POLL_SECONDS = 0.5  # Where every host's notifications arrive, polls fi
 
 
 class Poller:
-    def __init__(self, fifo: FifoListener | None, config: NodeConfig) -> None:
-        self.ready: dict[str, None] = {}  # Queues that may have work, in the order of their turns.
-        self.next_due = due.NextDue()
+    def __init__(self, fifo: FifoListener | None, config: NodeConfig, cycle: Cycle) -> None:
+        self._cycle = cycle
         self.poll_at = 0.0
         self.has_seen_suspects = False  # A burst stays until they have run.
         self._config = config
@@ -49,7 +48,7 @@ class Poller:
     def wait(self, db: Database, seconds: float) -> None:
         """Take in notifications. Sleep for one, but not past the next poll or due time."""
         self._listen(db)
-        until_due = min(self.next_due.job, self.next_due.recheck) - time.time()
+        until_due = min(self._cycle.next_due) - time.time()
         seconds = min(seconds, until_due, self.poll_at - time.monotonic())
         heard = self._heard_from_postgres()
         events = self._selector.select(0 if heard else seconds)
@@ -66,26 +65,21 @@ class Poller:
 
     def _act_on(self, heard: set[str]) -> None:
         if notify.RECHECK in heard and time.monotonic() >= self._ignore_until:
-            self.next_due = self.next_due._replace(recheck=0)  # A poll follows every recheck.
+            # A poll follows every recheck.
+            self._cycle.next_due = self._cycle.next_due._replace(recheck=0)
         elif notify.ANYTHING in heard:
             self.poll_at = 0
-        self.add(heard - {notify.ANYTHING, notify.RECHECK})
+        self._cycle.add(heard - {notify.ANYTHING, notify.RECHECK})
 
     def poll(self, db: Database) -> None:
         interval = NOTIFIED_POLL_SECONDS if self._postgres else POLL_SECONDS
         self.poll_at = time.monotonic() + interval
-        with db.reading():
-            self.next_due = due.next_due(db)
-            if self._config.runs_suspects:
-                queues = suspects.waiting(db, self._config.queues)
-            else:
-                queues = due.queues(db)
-                if self._config.burst:
-                    self.has_seen_suspects = suspects.are_unfinished(db, self._config.queues)
+        self._cycle.poll(db)
+        if self._config.burst and not self._config.runs_suspects:
+            with db.reading():
+                self.has_seen_suspects = suspects.are_unfinished(db, self._config.queues)
         if time.monotonic() < self._ignore_until:
-            self.next_due = due.NextDue(paused=self.next_due.paused)
-        self.ready = {queue: None for queue in self.ready if self.serves(queue)}
-        self.add(queues)
+            self._cycle.next_due = due.NextDue()
 
     def poll_within(self, seconds: float) -> None:
         self.poll_at = min(self.poll_at, time.monotonic() + seconds)
@@ -94,14 +88,6 @@ class Poller:
         """For a while, look only for jobs that are available already."""
         self._ignore_until = time.monotonic() + seconds
         self.poll_at = 0
-
-    def serves(self, queue: str) -> bool:
-        is_ours = not self._config.queues or queue in self._config.queues
-        return is_ours and not self.next_due.is_paused(queue)
-
-    def add(self, queues: Collection[str]) -> None:
-        """These queues may have work."""
-        self.ready.update(dict.fromkeys(filter(self.serves, queues)))
 
     def _listen(self, db: Database) -> None:
         """Subscribe again whenever the connection has been replaced."""

@@ -6,20 +6,24 @@ Only the dispatcher's thread changes a Recorder. Other threads may copy `held`.
 import time
 
 from django_moul.engine.attempt import Attempt
+from django_moul.engine.cycle import Cycle
 from django_moul.engine.node.completion_log import CompletionLog
 from django_moul.engine.node.prefetch import HORIZON_SECONDS, Prefetch
 from django_moul.engine.node.slots import Slots
-from django_moul.store import fairness, gates, logs, nodes, steps
+from django_moul.store import logs, nodes, steps
 from django_moul.store.databases import Database
 from django_moul.store.outcomes import Ending, Outcome, for_each_job, members
 from django_moul.store.record import record_outcomes
 from django_moul.store.refusals import record_separately
 from django_moul.store.totals import Totals
 
+START_MARGIN_SECONDS = 0.005  # From a slot taking a job to its handler's first line.
+
 
 class Recorder:
-    def __init__(self, node: str, slots: Slots, prefetch: Prefetch) -> None:
+    def __init__(self, node: str, cycle: Cycle, slots: Slots, prefetch: Prefetch) -> None:
         self._node = node
+        self._cycle = cycle
         self._slots = slots
         self._prefetch = prefetch
         self._totals = Totals()
@@ -27,24 +31,25 @@ class Recorder:
         self.free_cells = list(slots.ledger.cells)
         self.held: set[Attempt] = set()
         self.finished: list[Attempt] = []  # They are kept through any outage of the database.
-        self.rated: list[Attempt] = []  # Their starts are yet to be counted against a rate.
+        self.starting: list[Attempt] = []  # A rule has yet to hear that they have begun.
         self._set_aside: list[Attempt] = []  # Finished, but locked by someone or refused.
 
     def hold(self, attempts: list[Attempt]) -> None:
         for attempt in attempts:
             attempt.cell = self.free_cells.pop()
         self.held.update(attempts)
-        self.rated += [a for a in attempts if a.claim.limit and a.claim.limit.rate]
+        self.starting += [a for a in attempts if a.claim.reports_start]
 
     @property
     def has_work(self) -> bool:
-        return bool(self.finished or self._rated_have_started)
+        return bool(self.finished or self._all_have_started)
 
     def record(self, db: Database) -> None:
         """Record the finished jobs in the caller's transaction."""
-        if self._rated_have_started:
-            gates.note_started(db, [attempt.claim for attempt in self.rated])
-            db.afterwards(self.rated.clear)
+        if self._all_have_started:
+            claims = [attempt.claim for attempt in self.starting]
+            self._cycle.note_started(db, claims, by=db.clock() + START_MARGIN_SECONDS)
+            db.afterwards(self.starting.clear)
         outcomes = _outcomes(self.finished)
         record_outcomes(db, outcomes)
         db.afterwards(lambda: self._let_go(self.finished, outcomes))
@@ -100,14 +105,14 @@ class Recorder:
                 self._totals.save(db)
 
     @property
-    def _rated_have_started(self) -> bool:
-        return bool(self.rated) and all(a.started or a.outcome for a in self.rated)
+    def _all_have_started(self) -> bool:
+        return bool(self.starting) and all(a.started or a.outcome for a in self.starting)
 
     def _let_go(self, attempts: list[Attempt], outcomes: list[Outcome]) -> None:
         self.held.difference_update(attempts)
         self.free_cells += [attempt.cell for attempt in attempts]
         self._prefetch.note_outcomes(outcomes)
-        fairness.turns_of(self._node).note_outcomes(outcomes)
+        self._cycle.note_outcomes(outcomes)
         self._totals.add(outcomes)
         self._completion_log.note(outcomes)
 

@@ -50,6 +50,7 @@ class Database:
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
+        self.woken: set[str] = set()  # The queues that `wake_all` has been given.
         self._afterwards: list[Callable[[], object]] | None = None
 
     # Statements
@@ -243,6 +244,7 @@ class Database:
         notify.after_commit(self.connection, [queue])
 
     def wake_all(self, queues: Collection[str]) -> None:
+        self.woken.update(queues)
         notify.after_commit(self.connection, queues)
 
 

@@ -1,0 +1,20 @@
+"""Discarding the jobs that have not started by their expiry time."""
+
+from django_moul.exceptions import JobExpired
+from django_moul.store import transitions
+from django_moul.store.outcomes import Claim
+from django_moul.store.rules import Request, Rule
+
+
+class Expiry(Rule):
+    def admit(self, request: Request, jobs: list[Claim]) -> list[Claim]:
+        now = request.now.timestamp()
+        late = {job.id for job in jobs if job.expires and job.expires <= now and job.attempt == 1}
+        if not late:
+            return jobs
+        error = JobExpired("It had not started by its expiry time.")
+        # Without its key, no later enqueue can merge into a job that will never run.
+        change = transitions.discard(error, request.now) | {"unique_key": None}
+        rows = transitions.lock(request.db, late)
+        transitions.move(request.db, [(row, dict(change)) for row in rows])
+        return [job for job in jobs if job.id not in late]
