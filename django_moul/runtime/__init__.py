@@ -4,8 +4,7 @@ from sys import platform
 
 from .cancellation import Fn, handle_cancellation, is_being_cancelled
 from .clock import Timer, now, pause, sleep
-from .combinators import all, any
-from .deadlock import SourceLoc, set_deadlock_handler
+from .combinators import all, any, with_timeout, with_timeout_opt
 from .errors import (
     BreakFromSpawnLoop,
     QueueAlreadyClosed,
@@ -13,13 +12,21 @@ from .errors import (
     WaitedTaskAlreadyCancelled,
 )
 from .group import TaskGroup, with_task_group
-from .lazy import Lazy
-from .locks import Cond, Mutex, Semaphore
-from .queues import Blocking, DiscardLatest, DiscardOldest, Queue, QueueKind, Unbounded
 from .retrying import ExponentialDelay, FixedDelay, Immediate, RetryMethod, retry
 from .runner import run, set_external_event_loop
-from .task import Task, protect_from_cancel
-from .timeouts import with_timeout, with_timeout_opt
+from .synchronisation import (
+    Blocking,
+    Cond,
+    DiscardLatest,
+    DiscardOldest,
+    Mutex,
+    Queue,
+    QueueKind,
+    Semaphore,
+    Unbounded,
+)
+from .task import Lazy, Task, protect_from_cancel
+from .waiting import SourceLoc, set_deadlock_handler
 
 __all__ = [
     "Blocking",

@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 from typing import TypeVar
 
-from . import combinators, deadlock
+from . import combinators, waiting
 from .cancellation import Fn
 from .task import Task, outcome, outlast
 
@@ -25,8 +25,8 @@ def run(main: Fn[T]) -> T:
     """Run `main` as a task, blocking this thread until it ends."""
     if _inside_event_loop():
         raise RuntimeError("run() would block the running event loop. Await the function.")
-    if deadlock.is_watched():
-        main = partial(combinators.any, [main, deadlock.watch])
+    if waiting.has_deadlock_handler():
+        main = partial(combinators.any, [main, waiting.watch_for_deadlock])
     loop = _external_loop
     if loop is None:
         task = asyncio.run(_host(main))

@@ -1,4 +1,4 @@
-"""One running function: its outcome, and the handle that cancels it."""
+"""One running function, started now or when first wanted: its outcome, and how to cancel it."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,11 +7,10 @@ from types import TracebackType
 from typing import Any, Generic, TypeVar, overload
 
 from .cancellation import Cancellation, Fn, Interruption, current_task
-from .deadlock import note_spawn
 from .errors import WaitedTaskAlreadyCancelled, reraise
-from .waiting import Latch
+from .waiting import Latch, note_spawn
 
-__all__ = ["Task", "outcome", "outlast", "protect_from_cancel"]
+__all__ = ["Lazy", "Task", "outcome", "outlast", "protect_from_cancel"]
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -124,3 +123,32 @@ async def protect_from_cancel(f: Fn[T]) -> T:
     for variable, value in context.items():
         variable.set(value)
     return outcome(task, interruption)
+
+
+class Lazy(Generic[T]):
+    """Runs `f` on the first `wait`, and keeps its value or error for every later one."""
+
+    def __init__(self, f: Fn[T]) -> None:
+        self._f = f
+        self._task: Task[T] | None = None
+        self._abandoned: Task[T] | None = None
+        self._waiters = 0
+
+    async def wait(self) -> T:
+        """Return `f`'s result. If every waiter is cancelled so is `f`, until the next `wait`."""
+        while True:
+            if self._task is None or self._task.cancelled:
+                self._task = Task(self._f)
+            task = self._task
+            self._waiters += 1
+            try:
+                return await task.wait()
+            except WaitedTaskAlreadyCancelled:
+                if not (task.cancelled and task is self._abandoned):
+                    raise
+            finally:
+                self._waiters -= 1
+                if not self._waiters and not task.done:
+                    self._abandoned = task
+                    task.cancel()
+                    await outlast(task, relay=False)
