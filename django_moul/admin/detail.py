@@ -1,14 +1,15 @@
 """What a job's page shows. Everything that the job wrote passes through its Masker."""
 
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from django.db.models import Q, QuerySet
 
-from django_moul.admin import badges, consequences, display, flows, graph, logs
+from django_moul.admin import bulk, display, flows, graph
 from django_moul.masking import Masker
-from django_moul.models import Dependency, Job, Pause
-from django_moul.store import batches, maskers, timeline
+from django_moul.models import Dependency, Job, LogLine, Pause
+from django_moul.store import batches, logs, maskers, timeline
 from django_moul.store.timeline import Entry
 
 MAX_SHOWN = 50  # Of its steps, and of each kind of relative.
@@ -23,6 +24,11 @@ _LATEST = {
     "completed": ("Completed", "completed_at"),
     "discarded": ("Discarded", "discarded_at"),
 }
+
+# Masking takes time, and the page is fetched again every few seconds.
+MAX_LOG_CHARACTERS = 300_000
+
+_LEVEL_TONES = {"WARNING": "retryable", "ERROR": "discarded", "CRITICAL": "discarded"}
 
 
 def context(job: Job) -> dict[str, Any]:
@@ -44,7 +50,7 @@ def context(job: Job) -> dict[str, Any]:
         "job": job,
         "original": job,
         "has_view_permission": True,
-        "badge": badges.of(job),
+        "badge": display.badge(job),
         "is_filling_batch": batches.is_line(job.gate),
         "timeout": job.timeout and display.duration(job.timeout),
         "fair": job.fair and masker.text(job.fair),
@@ -53,7 +59,7 @@ def context(job: Job) -> dict[str, Any]:
         "progress": masker.data(job.progress),
         "pause": job.state != "completed" and pauses.first(),
         "blockers": _blockers(job),
-        "is_followed_up": job.state == "discarded" and consequences.count_followed_up([job.id]),
+        "is_followed_up": job.state == "discarded" and bulk.count_followed_up([job.id]),
         "data": {name: display.pretty(value) for name, value in data.items() if value is not None},
         "timeline": _timeline(job, entries, masker),
         "has_earlier_steps": len(entries) >= MAX_SHOWN and job.steps.all()[MAX_SHOWN:].exists(),
@@ -65,7 +71,7 @@ def context(job: Job) -> dict[str, Any]:
             "Child of": _relatives(dependants.exclude(step=None), "job_id"),
             "Children": _relatives(upstream.exclude(step=None), "upstream_id"),
         },
-        "log_runs": logs.runs_of(job, masker),
+        "log_runs": _logged_runs(job, masker),
         "most": MAX_SHOWN,
     }
 
@@ -91,7 +97,7 @@ def _timeline(job: Job, entries: list[Entry], masker: Masker) -> list[dict[str, 
         events.append(_step_event(entries[-1], masker))
     elif job.state in _LATEST:
         text, column = _LATEST[job.state]
-        badge = badges.of(job)
+        badge = display.badge(job)
         text = badge.text.capitalize() if badge.note else text
         events.append(_event(text, getattr(job, column), badge.tone))
     return events[::-1]
@@ -110,8 +116,8 @@ def _step_event(entry: Entry, masker: Masker) -> dict[str, Any]:
 def _relatives(edges: QuerySet[Dependency], column: str) -> list[dict[str, Any]]:
     """A relative that has been deleted or pruned has only its id."""
     ids = list(edges.values_list(column, flat=True)[: MAX_SHOWN + 1])
-    jobs = Job.objects.only("worker", *badges.COLUMNS).in_bulk(ids)
-    known = {id: {"worker": job.worker, "badge": badges.of(job)} for id, job in jobs.items()}
+    jobs = Job.objects.only("worker", *display.BADGE_COLUMNS).in_bulk(ids)
+    known = {id: {"worker": job.worker, "badge": display.badge(job)} for id, job in jobs.items()}
     return [{"id": id, **known.get(id, {})} for id in ids]
 
 
@@ -128,3 +134,47 @@ def _blockers(job: Job) -> list[Job]:
         pending = edges.filter(outcome="pending").values_list("upstream_id", flat=True)
         generation = list(pending[:MAX_SHOWN])
     return list(Job.objects.filter(pk__in=blockers[:MAX_BLOCKERS]).only("worker", "cause"))
+
+
+@dataclass
+class Run:
+    """One run of the handler. After a snooze or a wait, the next has the same attempt number."""
+
+    claim: int
+    attempt: int
+    started: str
+    left_out: int = 0  # Its lines that were not kept or are not shown.
+    lines: list[dict[str, Any]] = field(default_factory=list)
+
+
+def _logged_runs(job: Job, masker: Masker) -> list[Run]:
+    """The latest first."""
+    runs: dict[int, Run] = {}
+    for line in _latest_lines(logs.lines_of(job.id)):
+        if line.claim not in runs:
+            runs[line.claim] = Run(line.claim, line.attempt, display.exact(line.at))
+        run = runs[line.claim]
+        # A handler may log faster than its lines are stored, which leaves gaps.
+        run.left_out = line.number - 1 - len(run.lines)
+        run.lines.append(_shown_line(line, masker))
+    return list(runs.values())[::-1]
+
+
+def _latest_lines(lines: list[LogLine]) -> list[LogLine]:
+    characters = 0
+    for place in reversed(range(len(lines))):
+        characters += len(lines[place].message)
+        if characters > MAX_LOG_CHARACTERS:
+            return lines[place + 1 :]
+    return lines
+
+
+def _shown_line(line: LogLine, masker: Masker) -> dict[str, Any]:
+    return {
+        "number": line.number,
+        "time": f"{display.local(line.at.timestamp()):%H:%M:%S}",
+        "level": line.level,
+        "tone": _LEVEL_TONES.get(line.level, "scheduled"),
+        "logger": line.logger,
+        "message": masker.text(line.message),
+    }

@@ -3,17 +3,21 @@
 import json
 import time
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.utils import formats, timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
+
+from django_moul.models import Job
 
 MAX_TEXT_CHARACTERS = 20_000  # Of one argument, result or step on a job's page.
 MAX_SUMMARY_CHARACTERS = 60  # Of one argument in a row.
 MAX_SUMMARY_ARGUMENTS = 12
 
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
+
+BADGE_COLUMNS = ("state", "attempt", "run_when")  # What `badge` reads.
 
 
 def pretty(value: Any) -> str:
@@ -93,3 +97,18 @@ def _cut(text: str, room: int = MAX_TEXT_CHARACTERS) -> str:
 
 def _start(text: str) -> str:
     return text if len(text) <= MAX_SUMMARY_CHARACTERS else f"{text[:MAX_SUMMARY_CHARACTERS]}…"
+
+
+class Badge(NamedTuple):
+    text: str
+    tone: str  # The state whose colour it has.
+    note: str = ""
+
+
+def badge(job: Job) -> Badge:
+    """A job can complete without running, which a green badge would hide."""
+    if job.state == "completed" and not job.attempt and job.run_when == "discarded":
+        return Badge("skipped", "scheduled", "never ran, as nothing before it was discarded")
+    if job.state == "completed" and not job.attempt and job.run_when:
+        return Badge("merged", "scheduled", "never ran, as a duplicate ran for it")
+    return Badge(job.state, job.state)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from django_moul.admin import badges, display
+from django_moul.admin import display
 from django_moul.masking import Masker
 from django_moul.models import Job
 from django_moul.store import graph
@@ -20,7 +20,7 @@ STATE_HEIGHT = 22
 COLUMN_GAP = 20
 ROW_GAP = 36
 
-_GONE = badges.Badge("deleted", "scheduled")
+_GONE = display.Badge("deleted", "scheduled")
 
 
 class State(NamedTuple):
@@ -62,7 +62,7 @@ def drawing(job: Job, masker: Masker) -> dict[str, Any] | None:
     workflow = graph.around(job.id)
     if not workflow.links and not workflow.crowds:
         return None
-    jobs = Job.objects.only("worker", *badges.COLUMNS).in_bulk(workflow.ids)
+    jobs = Job.objects.only("worker", *display.BADGE_COLUMNS).in_bulk(workflow.ids)
     depths = _depths(workflow.ids, workflow.links)
     ids_by_depth = defaultdict(list)
     for job_id in sorted(workflow.ids):
@@ -133,7 +133,7 @@ def _box(ids: list[str], jobs: dict[str, Job]) -> Box:
         title = next(iter(workers), "Deleted or pruned")
     by_badge = defaultdict(list)
     for job_id in ids:
-        by_badge[badges.of(jobs[job_id]) if job_id in jobs else _GONE].append(job_id)
+        by_badge[display.badge(jobs[job_id]) if job_id in jobs else _GONE].append(job_id)
     if len(ids) == 1:
         (badge,) = by_badge
         job_id = ids[0]
@@ -149,15 +149,15 @@ def _box(ids: list[str], jobs: dict[str, Job]) -> Box:
 def _crowd_box(crowd: Crowd, masker: Masker) -> Box:
     states = []
     for state, count in sorted(crowd.states.items()):
-        badge = badges.Badge(state, state) if state in crowd.examples else _GONE
+        badge = display.Badge(state, state) if state in crowd.examples else _GONE
         states.append(_counted(count, badge, crowd.examples.get(state)))
     uncounted = crowd.total - crowd.states.total()
     if uncounted:
-        states.append(_counted(uncounted, badges.Badge("not counted", "scheduled"), None))
+        states.append(_counted(uncounted, display.Badge("not counted", "scheduled"), None))
     return Box(masker.text(crowd.step), f"{display.number(crowd.total)} children", states)
 
 
-def _counted(count: int, badge: badges.Badge, example: str | None) -> State:
+def _counted(count: int, badge: display.Badge, example: str | None) -> State:
     return State(f"{display.number(count)} {badge.text}", badge.tone, example)
 
 

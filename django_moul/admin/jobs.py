@@ -7,17 +7,16 @@ from django.contrib import admin, messages
 from django.contrib.admin.models import DELETION
 from django.contrib.admin.utils import unquote
 from django.core.exceptions import BadRequest
+from django.db import IntegrityError
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, reverse
 
-from django_moul.admin import actions, base, bulk, consequences, detail, display, flows, listing
-from django_moul.admin.base import ReadOnlyAdmin
-from django_moul.exceptions import InvalidJob
+from django_moul.admin import base, bulk, detail, display, flows, listing
+from django_moul.admin.base import ReadOnlyAdmin, Report
+from django_moul.exceptions import InvalidJob, JobExecuting
 from django_moul.models import Job
 from django_moul.store import filters, search
-
-_BUTTONS = {"retry": actions.retry, "cancel": actions.cancel}
 
 
 class JobAdmin(ReadOnlyAdmin):
@@ -106,7 +105,7 @@ class JobAdmin(ReadOnlyAdmin):
         if name not in _BUTTONS:
             raise BadRequest("Unknown action.")
         is_settled = "confirmed" in request.POST or base.is_repeat(request)
-        if name == "retry" and not is_settled and consequences.count_followed_up([job.id]):
+        if name == "retry" and not is_settled and bulk.count_followed_up([job.id]):
             return self._ask(request, name, job, followed_up=1)
         return self.perform(request, job.id, partial(_BUTTONS[name], job), job_id=job.id)
 
@@ -129,10 +128,10 @@ class JobAdmin(ReadOnlyAdmin):
         job = self.get_object(request, job_id)
         if not job and not base.is_repeat(request):
             return self._gone(request, object_id)
-        deletion = consequences.of_deleting(self, request, [job_id])
+        deletion = bulk.foresee_deletion(self, request, [job_id])
         if job and (request.method != "POST" or not deletion.is_allowed):
             return self._ask(request, "delete", job, deletion=deletion)
-        delete = partial(actions.delete, job or Job(id=job_id))
+        delete = partial(_delete, job or Job(id=job_id))
         self.perform(request, job_id, delete, job_id=job_id, flag=DELETION)
         return self._to_list()
 
@@ -158,3 +157,28 @@ class JobAdmin(ReadOnlyAdmin):
 
     def _to_list(self) -> HttpResponse:
         return HttpResponseRedirect(reverse(f"{self.admin_site.name}:django_moul_job_changelist"))
+
+
+def _retry(job: Job) -> Report:
+    if job.retry():
+        return True, "Retried the job."
+    return False, f"The job was not retried: it is {job.state}."
+
+
+def _cancel(job: Job) -> Report:
+    if job.cancel():
+        return True, "Cancelled the job."
+    return False, f"The job was not cancelled: it is {job.state}."
+
+
+def _delete(job: Job) -> Report:
+    try:
+        job.delete()
+    except JobExecuting:
+        return False, "The job was not deleted: it is executing. Cancel it first."
+    except IntegrityError:
+        return False, "The job was not deleted: one of the project's own rows refers to it."
+    return True, "Deleted the job."
+
+
+_BUTTONS = {"retry": _retry, "cancel": _cancel}

@@ -9,7 +9,7 @@ from django.core.exceptions import BadRequest
 from django.http import QueryDict
 
 from django_moul import validation
-from django_moul.admin import badges, display, flows
+from django_moul.admin import display, flows
 from django_moul.jobs import registry
 from django_moul.models import Job, Total
 from django_moul.store import browse, filters, search, summaries, totals
@@ -106,6 +106,6 @@ def _row(summary: summaries.Summary) -> dict[str, Any]:
         # The error stays on a job that has since completed, or been retried by hand.
         "is_error_past": job.state in ("completed", "executing") or not job.cause,
         "wait": summary.wait and flows.waiting(summary.wait),
-        "badge": badges.of(job),
+        "badge": display.badge(job),
         "enqueued": display.relative(job.inserted_at),
     }
