@@ -12,10 +12,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from urllib.parse import urlencode
 
 from django_moul.admin import display
-from django_moul.store import histograms, stats, totals
+from django_moul.store import stats, totals
 from django_moul.store.filters import NOWHERE
-from django_moul.store.histograms import Histogram
-from django_moul.store.totals import Attempts, QueueAndWorker
+from django_moul.store.totals import Attempts, Histogram, QueueAndWorker
 
 MAX_ROWS = 30
 MAX_FAILING = 10
@@ -177,7 +176,7 @@ def _first(rows: list[T], of: Sequence[object]) -> Rows[T]:
 
 
 def _percentiles(histogram: Histogram) -> dict[str, str]:
-    found = {f"p{percent}": histograms.percentile(histogram, percent) for percent in (50, 95)}
+    found = {f"p{percent}": totals.percentile(histogram, percent) for percent in (50, 95)}
     return {name: display.duration(value) for name, value in found.items() if value is not None}
 
 

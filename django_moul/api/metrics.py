@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from django_moul.models import Total
-from django_moul.store import histograms, stats
+from django_moul.store import stats, totals
 from django_moul.store.totals import ALL_TIME
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -92,7 +92,7 @@ def _attempts() -> list[Metric]:
 def _buckets(histogram: dict[str, int] | None, count: int) -> list[tuple[str, float]]:
     """An attempt has no duration if its node died or 0.1.0 counted it. It is in the last bucket."""
     buckets = [
-        (floatToGoString(bound), histograms.at_most(histogram or {}, bound))  # type: ignore[no-untyped-call]
-        for bound in histograms.COARSE_BOUNDS
+        (floatToGoString(bound), totals.at_most(histogram or {}, bound))  # type: ignore[no-untyped-call]
+        for bound in totals.COARSE_BOUNDS
     ]
     return [*buckets, ("+Inf", count)]

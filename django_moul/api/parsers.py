@@ -13,7 +13,7 @@ from rest_framework.parsers import BaseParser
 from rest_framework.request import Request
 
 from django_moul import options, serialization, validation
-from django_moul.api.errors import Refusal
+from django_moul.api.renderers import Refusal
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs import registry
 from django_moul.jobs.worker import Worker
@@ -31,14 +31,7 @@ Fields = dict[str, msgspec.Raw]  # Still JSON: only a worker knows the types of 
 
 Allow = Callable[[str, bool], None]  # Given a worker, and whether there is meta; raises to refuse.
 
-# Reads one more item of an array than we accept, and skips the rest without building them. As
-# Python objects, a body of `[{},{},…]` would take forty times its size.
-_FirstItems = msgspec.defstruct(
-    "array",
-    [(f"item_{place}", msgspec.Raw, None) for place in range(MAX_JOBS + 1)],
-    array_like=True,
-)
-_first_items = msgspec.json.Decoder(_FirstItems).decode
+_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _object = msgspec.json.Decoder(Fields).decode
 _KEYS = ("worker", "args", *options.JOB)
 _SCHEDULE_KEYS = ("name", "scope", "cron", "every", "timezone", "spread", "enabled")
@@ -81,11 +74,11 @@ def jobs(text: str, queue: str, allow: Allow) -> Prepared | list[Prepared]:
     variants: dict[object, Worker[..., Any]] = {}
     if not re.match(r"\s*\[", text):
         return _job(_fields(text.encode(), _NOT_JOBS), queue, allow, variants)
-    items = msgspec.structs.astuple(_decode(_first_items, text, _NOT_JOBS))
-    if items[0] is None or items[MAX_JOBS] is not None:
+    items = _decode(_array, text, _NOT_JOBS)
+    if not 1 <= len(items) <= MAX_JOBS:
         raise InvalidJob("An array must hold from 1 to 1,000 jobs.")
     prepared = []
-    for place, item in enumerate(filter(None, items)):
+    for place, item in enumerate(items):
         try:
             prepared.append(_job(_fields(item, _NOT_JOBS), queue, allow, variants))
         except InvalidJob as error:
@@ -225,7 +218,7 @@ def _whole(given: Any) -> Any:
     return int(given) if type(given) is float and given.is_integer() else given
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not re.fullmatch("[1-9][0-9]{0,8}", text):
         raise ValueError("must be a whole number from 1 to 999999999")
     return int(text)
@@ -246,6 +239,6 @@ LISTING: dict[str, validation.Check] = {
     "worker": options.worker_name,
     "after": options.identifier,
     "before": Position.parse,
-    "page": _count,
-    "perPage": _count,
+    "page": count,
+    "perPage": count,
 }

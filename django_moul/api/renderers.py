@@ -1,14 +1,17 @@
-"""Jobs as the API shows them."""
+"""What the API answers: jobs, and refusals that have a `message` and any `fields` at fault."""
 
 from datetime import UTC
 from typing import Any
 
+from rest_framework.exceptions import APIException
 from rest_framework.negotiation import BaseContentNegotiation
 from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
+from rest_framework.response import Response
 
 from django_moul import serialization
 from django_moul.api import permissions
+from django_moul.exceptions import DuplicateJob, InvalidJob, JobExecuting
 from django_moul.masking import Masker
 from django_moul.models import Job
 from django_moul.store import maskers, timeline
@@ -74,3 +77,25 @@ class AlwaysJSON(BaseContentNegotiation):
 
     def select_renderer(self, request: Any, renderers: Any, format_suffix: Any = None) -> Any:
         return renderers[0], JSON.media_type
+
+
+class Refusal(APIException):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status_code = status
+
+
+def error_response(error: Exception, context: object) -> Response | None:
+    """None leaves the error to Django, which logs it and answers 500."""
+    body: dict[str, Any] = {"message": str(error)}
+    if isinstance(error, InvalidJob):
+        return Response(body | ({"fields": {error.field: str(error)}} if error.field else {}), 400)
+    if isinstance(error, DuplicateJob | JobExecuting):
+        return Response(body, 409)
+    if not isinstance(error, APIException):
+        return None
+    detail: Any = error.detail
+    if isinstance(detail, dict):  # As some authentication classes give it.
+        body["message"] = detail.get("detail", str(error.default_detail))
+    challenge = getattr(error, "auth_header", None)
+    return Response(body, error.status_code, headers=challenge and {"WWW-Authenticate": challenge})

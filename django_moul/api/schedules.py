@@ -24,7 +24,7 @@ _NOT_SHOWN = ("id", "declared", "status", "when")
 
 def listing(request: Request) -> Response:
     checks = {"scope": check_scope, "name": stored_schedules.CHECKS["name"]}
-    given = parsers.query(request, checks | {"page": _page})
+    given = parsers.query(request, checks | {"page": parsers.count})
     rows = schedule_actions.stored().filter(scope=_scope(request, given.get("scope")))
     if "name" in given:
         rows = rows.filter(name=given["name"])
@@ -50,10 +50,6 @@ def delete(request: Request) -> Response:
     if not stored_schedules.remove(name, _scope(request, given.get("scope"))):
         raise NotFound(f"No stored schedule is named {name!r}.")
     return Response(status=204)
-
-
-def _page(text: str) -> int:
-    return int(validation.text("[1-9][0-9]{0,8}", "a whole number from 1 to 999999999")(text))
 
 
 def _scope(request: Request, given: object) -> str:

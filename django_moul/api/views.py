@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
+from math import ceil
 from typing import Any
 
 from django.db import IntegrityError
@@ -15,12 +16,22 @@ from rest_framework.settings import api_settings
 from rest_framework.viewsets import ViewSet
 
 from django_moul import options, validation
-from django_moul.api import errors, listing, parsers, permissions, renderers, schedules
-from django_moul.api.errors import Refusal
+from django_moul.api import parsers, permissions, renderers, schedules
+from django_moul.api.renderers import Refusal
+from django_moul.exceptions import InvalidJob
 from django_moul.jobs.enqueue import enqueue_many, enqueue_one
 from django_moul.jobs.events import emit_in
 from django_moul.jobs.scope import current_scope
 from django_moul.models import Job
+from django_moul.store import browse, filters, search
+from django_moul.store.browse import Position
+from django_moul.store.filters import Filters
+
+PER_PAGE = 30
+MAX_PER_PAGE = 500
+COUNT_TO = 10_000  # A search stops counting its matches here, if time has not run out first.
+
+_FILTERS = ("state", "worker", "tag", "since", "until")
 
 
 class JobViewSet(ViewSet):
@@ -36,7 +47,7 @@ class JobViewSet(ViewSet):
         return [authenticator() for authenticator in (permissions.AdminKey, *hosts)]
 
     def get_exception_handler(self) -> Any:
-        return errors.respond
+        return renderers.error_response
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
@@ -53,7 +64,7 @@ class JobViewSet(ViewSet):
         return Response([found.get(job_id, {"id": job_id}) for job_id in ids], 201)
 
     def list(self, request: Request, queue: str) -> Response:
-        ids, paging = listing.page(queue, parsers.query(request, parsers.LISTING))
+        ids, paging = _page_of_jobs(queue, parsers.query(request, parsers.LISTING))
         found = renderers.jobs(ids, request)
         return Response(paging | {"items": [found[job_id] for job_id in ids if job_id in found]})
 
@@ -120,3 +131,40 @@ def _job(queue: str, job_id: str) -> Job:
     with suppress(ValueError, Job.DoesNotExist):
         return Job.objects.get(queue=queue, pk=options.identifier(job_id))
     raise NotFound(f"The queue {queue!r} has no job {job_id!r:.100}.")
+
+
+def _page_of_jobs(queue: str, given: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
+    """The page's ids, newest first, and the rest of the answer."""
+    chosen = filters.parse({name: given.get(name) for name in _FILTERS} | {"queue": queue})
+    number = given.get("page", 1)
+    size = min(given.get("perPage", PER_PAGE), MAX_PER_PAGE)
+    places = slice((number - 1) * size, number * size)
+    before = _position_of(given["after"]) if "after" in given else given.get("before")
+    if "q" in given:
+        ids, total, coverage = _search(chosen, given["q"], before, places)
+    else:
+        jobs = chosen.jobs()
+        total = jobs.count()
+        coverage = {}
+        newest = browse.older_than(jobs, before).order_by("-sequence", "-id")
+        # Ids alone, so that the database neither sorts nor skips the long columns.
+        ids = list(newest.values_list("id", flat=True)[places])
+    totals = {"totalItems": total, "totalPages": ceil(total / size)}
+    return ids, {"page": number, "perPage": size, **totals, **coverage}
+
+
+def _search(
+    chosen: Filters, text: str, before: Position | None, places: slice
+) -> tuple[list[str], int, dict[str, Any]]:
+    """A search has a bounded time, so it also says whether it saw every job and where to go on."""
+    found = browse.find(chosen, search.parse(text), before, wanted=places.stop, count_to=COUNT_TO)
+    rest = found.rest_after(places.stop)
+    coverage = {"complete": found.stopped_at is None, "next": rest and str(rest)}
+    return [match.id for match in found.matches[places]], len(found.matches), coverage
+
+
+def _position_of(job_id: str) -> Position:
+    sequence = Job.objects.filter(pk=job_id).values_list("sequence", flat=True).first()
+    if sequence is None:
+        raise InvalidJob(f"No job has the id {job_id!r}; it may have been pruned.", "after")
+    return Position(sequence, job_id)

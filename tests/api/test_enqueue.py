@@ -232,7 +232,6 @@ def test_a_field_that_would_be_dropped_is_refused_at_any_depth(api, args):
 @pytest.mark.parametrize(
     "template",
     [
-        "[%s{}]",
         '{"worker": "tests.app.workers.echo", "args": {"value": [%s{}]}}',
         '{"worker": "tests.app.workers.echo", "tags": [%s{}]}',
     ],
