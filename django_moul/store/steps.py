@@ -5,9 +5,27 @@ from typing import Any, NamedTuple
 from django_moul import serialization
 from django_moul.exceptions import ClaimLost
 from django_moul.store import transitions
-from django_moul.store.databases import BATCH, Database, step_insertion
+from django_moul.store.databases import BATCH, Database
 from django_moul.store.outcomes import Claim
 from django_moul.store.rules import Request, Rule
+
+# One statement stores the steps of many jobs, and so needs no transaction around it. Its parameters
+# are the time, and a JSON array that has each step's job id, claim, name and value. A job that is
+# lost, cancelled or locked gives a null id, which fails the whole statement. MySQL has none:
+# outside its strict mode it would store such a row, and it shares commits by itself.
+_INSERT = "INSERT INTO moul_step (finished_at, job_id, name, value)"
+_INSERT_TOGETHER = {
+    "sqlite": f"""{_INSERT} SELECT ?,
+        (SELECT id FROM @by_id(moul_job) WHERE id = json_extract(step.value, '$[0]')
+            AND claim = json_extract(step.value, '$[1]') AND cancelled_at IS NULL),
+        json_extract(step.value, '$[2]'), json_extract(step.value, '$[3]')
+        FROM json_each(?) AS step""",
+    "postgresql": f"""{_INSERT} SELECT CAST(? AS timestamptz),
+        (SELECT id FROM moul_job WHERE id = step->>0
+            AND claim = CAST(step->>1 AS bigint) AND cancelled_at IS NULL @skip_locked),
+        step->>2, step->>3
+        FROM jsonb_array_elements(CAST(? AS jsonb)) AS step""",
+}
 
 
 class Upstream(NamedTuple):
@@ -74,13 +92,13 @@ def can_record_together(db: Database) -> bool:
     if db.connection.vendor == "sqlite":
         # In any other mode, a handler that is looping over a query would block the commit.
         return db.column("PRAGMA journal_mode") == ["wal"]
-    return db.connection.vendor in step_insertion.BY_VENDOR
+    return db.connection.vendor in _INSERT_TOGETHER
 
 
 def record_together(db: Database, new: list[NewStep]) -> None:
     """Store all of these steps, or raise IntegrityError if a job is lost, cancelled or locked."""
     rows = serialization.dumps([(job.id, job.token, name, value) for job, name, value in new])
-    db.execute(step_insertion.BY_VENDOR[db.connection.vendor], transitions.now(), rows)
+    db.execute(_INSERT_TOGETHER[db.connection.vendor], transitions.now(), rows)
 
 
 def lock_own(db: Database, job: Claim, step: str) -> transitions.Row:
