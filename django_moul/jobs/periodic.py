@@ -16,8 +16,7 @@ from django_moul.jobs.timetable import Timetable
 from django_moul.jobs.worker import Worker
 from django_moul.options import Duration
 from django_moul.store import clock, transitions
-from django_moul.store import schedules as rows
-from django_moul.store.databases import Database, database
+from django_moul.store.databases import Database, batches, database
 from django_moul.store.insert import Prepared
 from django_moul.store.limits import digest
 
@@ -92,19 +91,27 @@ def tick() -> float:
     return ticks.advance(db, reading, enabled, places) + time.time()
 
 
-def register(db: Database, declared: Mapping[str, Schedule], now: float) -> dict[str, rows.Place]:
+def register(db: Database, declared: Mapping[str, Schedule], now: float) -> dict[str, ticks.Place]:
     """Give each of these schedules a row if it has none, and say where each stands."""
     if not declared:
         return {}
-    places = rows.declared_places()
-    new = declared.keys() - places.keys()
-    if new:
-        rows.add(db, [first_row(declared[key], now) for key in new])
+    places = ticks.declared_places()
+    new = sorted(declared.keys() - places.keys())  # In one order, so that nodes cannot deadlock.
+    for ids in batches(new):
         with db.transaction():
-            for blank in rows.lock_blank(list(new)):
-                first_row(declared[blank.id], blank.planned_at, blank.job_id).save()
-        places = rows.declared_places()
+            _add_rows([declared[key] for key in ids], now)
+    if new:
+        places = ticks.declared_places()
     return {key: place for key, place in places.items() if key in declared}
+
+
+def _add_rows(new: list[Schedule], now: float) -> None:
+    rows = models.Schedule.with_declared
+    rows.bulk_create([first_row(schedule, now) for schedule in new], ignore_conflicts=True)
+    # A migration has made a blank row for each last tick that 0.1.0 recorded.
+    by_id = {schedule.id: schedule for schedule in new}
+    for blank in rows.select_for_update().filter(pk__in=by_id, worker="").order_by("pk"):
+        first_row(by_id[blank.id], blank.planned_at, blank.job_id).save()
 
 
 def first_row(

@@ -18,8 +18,8 @@ from django_moul.jobs import after_default, registry, timetable
 from django_moul.jobs.scope import current_scope
 from django_moul.jobs.timetable import Timetable
 from django_moul.options import Duration
-from django_moul.store import schedules, transitions
-from django_moul.store.databases import database
+from django_moul.store import transitions
+from django_moul.store.databases import Database, database
 from django_moul.store.insert import Prepared
 from django_moul.store.limits import digest
 
@@ -187,9 +187,22 @@ def _save(new: "models.Schedule") -> "models.Schedule":
     db = database()
     replaced = ("worker", "options", "meta", "args", "enabled", *_TIMING)
     with db.transaction():
-        row = schedules.lock_or_add(db, new)
+        row = _lock_or_add(db, new)
         edit(row, Stored(new).timetable, **{name: getattr(new, name) for name in replaced})
     return row
+
+
+def _lock_or_add(db: Database, row: "models.Schedule") -> "models.Schedule":
+    """The stored schedule with this row's id, locked. If there was none, this row is stored."""
+    # An upsert, because callers that race to create one name would otherwise fail or deadlock.
+    names_target = db.connection.features.supports_update_conflicts_with_target
+    models.Schedule.with_declared.bulk_create(
+        [row],
+        update_conflicts=True,
+        update_fields=["changed_at"],
+        unique_fields=["id"] if names_target else None,
+    )
+    return models.Schedule.with_declared.select_for_update().get(pk=row.id)
 
 
 def _id_of(name: object, scope: str) -> str:

@@ -7,15 +7,15 @@ the schedules, drops those that were edited or taken meanwhile, and enqueues for
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from django_moul import models, serialization
 from django_moul.jobs.enqueue import enqueue_within
 from django_moul.jobs.stored_schedules import Stored, plan
 from django_moul.jobs.timetable import Timetable
-from django_moul.store import clock, schedules, transitions
+from django_moul.store import clock, transitions
 from django_moul.store.databases import Database
 from django_moul.store.failures import Failure
 from django_moul.store.insert import Prepared
@@ -27,6 +27,16 @@ BATCH_SIZE = 100  # On SQLite the site's own writes wait for a batch, so it is s
 LOCKED_RETRY_SECONDS = 0.1
 FIRST_RETRY_SECONDS = 5  # After a failure to enqueue. It doubles with each further one.
 MOST_DOUBLINGS = 7  # So a schedule that keeps failing is tried about every ten minutes.
+
+_STORED_BY_TICK = "moul_schedule @index(moul_schedule_due) WHERE origin = 'stored'"
+_STORED_BY_PLAN = "moul_schedule @index(moul_schedule_planned) WHERE origin = 'stored'"
+
+
+class Place(NamedTuple):
+    """Where a schedule stands in time. A paused one's next tick is infinity."""
+
+    next_tick: float
+    planned_at: float
 
 
 class Definition(Protocol):
@@ -52,21 +62,21 @@ def advance(
     db: Database,
     time: clock.Reading,
     declared: Mapping[str, Definition],
-    places: Mapping[str, schedules.Place],
+    places: Mapping[str, Place],
 ) -> float:
     """Deal with a batch of schedules, and return the seconds until there may be more to do.
 
     `declared` has the schedules that this process's code declares, and `places` their rows' times.
     """
-    next_stored = schedules.next_stored_tick(db)
+    next_stored = _next_stored_tick(db)
     ids = [
         key
         for key, place in sorted(places.items(), key=lambda item: item[1])
         if place.next_tick <= time.now or place.planned_at > time.horizon
     ][:BATCH_SIZE]
-    ids += schedules.stored_and_planned_after(db, time.horizon, BATCH_SIZE)
+    ids += _stored_and_planned_after(db, time.horizon, BATCH_SIZE)
     if next_stored <= time.now:
-        ids += schedules.stored_and_due(db, time.now, BATCH_SIZE)
+        ids += _stored_and_due(db, time.now, BATCH_SIZE)
     rows = models.Schedule.with_declared.in_bulk(ids).values()
     planned = [_plan(row, declared.get(row.id) or Stored(row), time) for row in rows]
     if _carry_out(db, [turn for turn in planned if turn], time.now):
@@ -133,14 +143,14 @@ def _carry_out(db: Database, turns: list[_Turn], now: float) -> int:
 def _commit(db: Database, turns: list[_Turn]) -> int:
     db.yield_write_lock()
     with db.transaction():
-        ours = schedules.lock_unchanged([turn.row for turn in turns])
+        ours = _lock_unchanged([turn.row for turn in turns])
         turns = _skip_repeats(db, [turn for turn in turns if turn.row.id in ours])
         changes = {turn.row.id: dict(turn.change) for turn in turns}
         jobs = {turn.row.id: turn.job for turn in turns if turn.job}
         enqueued_at = transitions.now()
         for key, job_id in zip(jobs, enqueue_within(db, jobs.values()), strict=True):
             changes[key] |= {"job_id": job_id, "tick_job_id": job_id, "last_run": enqueued_at}
-        schedules.save_progress(db, changes)
+        _save_progress(db, changes)
     for turn in turns:
         _log_new_trouble(turn)
     return len(turns)
@@ -157,7 +167,7 @@ def _skip_repeats(db: Database, turns: list[_Turn]) -> list[_Turn]:
         for turn in turns
         if turn.job and turn.change["tick_digest"] == turn.row.tick_digest
     }
-    behind = schedules.unstarted(db, list(repeats.values()))
+    behind = _unstarted(db, list(repeats.values()))
     return [_skipped(turn) if repeats.get(turn.row.id) in behind else turn for turn in turns]
 
 
@@ -175,3 +185,60 @@ def _log_new_trouble(turn: _Turn) -> None:
         logger.error(message, row.worker, row.name, exc_info=turn.error)
     else:
         logger.warning("The schedule %r is behind. %s", row.name, turn.change["error"])
+
+
+# The schedules' rows
+
+
+def declared_places() -> dict[str, Place]:
+    rows = models.Schedule.with_declared.filter(origin="declared").exclude(worker="")
+    return {
+        schedule_id: Place(math.inf if next_tick is None else next_tick, planned_at)
+        for schedule_id, next_tick, planned_at in rows.values_list("id", "next_tick", "planned_at")
+    }
+
+
+def _next_stored_tick(db: Database) -> float:
+    sql = f"SELECT next_tick FROM {_STORED_BY_TICK} AND next_tick > 0 ORDER BY next_tick LIMIT 1"
+    with db.reading():
+        return min(db.column(sql), default=math.inf)
+
+
+def _stored_and_due(db: Database, now: float, most: int) -> list[str]:
+    """The longest due, leaving out any that another node or an open edit has locked."""
+    sql = f"SELECT id FROM {_STORED_BY_TICK} AND next_tick <= ? ORDER BY next_tick LIMIT ?"
+    with db.reading():
+        return db.column(f"{sql} @skip_locked", now, most)
+
+
+def _stored_and_planned_after(db: Database, horizon: float, most: int) -> list[str]:
+    sql = f"SELECT id FROM {_STORED_BY_PLAN} AND planned_at > ? ORDER BY planned_at LIMIT ?"
+    with db.reading():
+        return db.column(sql, horizon, most)
+
+
+def _lock_unchanged(rows: Sequence["models.Schedule"]) -> set[str]:
+    """Lock these schedules without waiting, and name those that are still as they were read."""
+    read = {(row.id, row.next_tick, row.planned_at, row.changed_at) for row in rows}
+    locked = models.Schedule.with_declared.select_for_update(skip_locked=True)
+    found = locked.filter(pk__in=[row.id for row in rows])
+    versions = found.values_list("id", "next_tick", "planned_at", "changed_at")
+    return {version[0] for version in versions if version in read}
+
+
+def _save_progress(db: Database, changes: dict[str, dict[str, Any]]) -> None:
+    """Write new values, given by schedule and then by column, to schedules that are locked."""
+    columns: dict[str, Any] = {}
+    for column in sorted(set().union(*changes.values())):
+        own = {key: change[column] for key, change in changes.items() if column in change}
+        values = set(own.values())
+        is_shared = len(own) == len(changes) and len(values) == 1
+        columns[column] = values.pop() if is_shared else own
+    db.update(changes, table="moul_schedule", **columns)
+
+
+def _unstarted(db: Database, job_ids: list[str]) -> set[str]:
+    """Which of these jobs exist and have never been started."""
+    sql = "SELECT id, state FROM @by_id(moul_job) WHERE id @in_list AND attempted_at IS NULL"
+    rows = db.rows(sql, job_ids) if job_ids else []
+    return {job_id for job_id, state in rows if state in transitions.UNSTARTED}
