@@ -1,6 +1,7 @@
 """A `save()` that writes only what the caller has changed."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, Self
 
 from django.db import models
@@ -55,12 +56,18 @@ class SavesChanges(models.Model):
     def _columns(self) -> dict[str, Any]:
         """The loaded values. JSON is taken as text, since a list or dict can change in place."""
         loaded = vars(self)
-        columns = {}
-        for field in self._meta.concrete_fields:
-            if field.attname in loaded:
-                value = loaded[field.attname]
-                is_json = isinstance(field, models.JSONField) and value is not None
-                if is_json and not hasattr(value, "resolve_expression"):
-                    value = serialization.dumps(value)
-                columns[field.attname] = value
+        names, json_names = _column_names(type(self))
+        columns = {name: loaded[name] for name in names if name in loaded}
+        for name in json_names:
+            value = columns.get(name)
+            if value is not None and not hasattr(value, "resolve_expression"):
+                columns[name] = serialization.dumps(value)
         return columns
+
+
+@cache
+def _column_names(model: type[models.Model]) -> tuple[list[str], list[str]]:
+    """All of a model's columns, and those that hold JSON."""
+    fields = model._meta.concrete_fields
+    json_fields = [field for field in fields if isinstance(field, models.JSONField)]
+    return [field.attname for field in fields], [field.attname for field in json_fields]

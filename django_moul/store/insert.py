@@ -5,13 +5,11 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
-from functools import cache, lru_cache
-from itertools import product
+from functools import cache
 from operator import itemgetter
 from typing import Any
 
 from django.db import IntegrityError, transaction
-from django.db.models.base import ModelState
 from msgspec import Struct
 
 from django_moul import models, notify, serialization
@@ -20,11 +18,7 @@ from django_moul.fields import as_django_time
 from django_moul.store import long_arguments, transitions, unique, workflows
 from django_moul.store.databases import Database
 
-# A ULID is written in Crockford's base 32. Looking up two digits at a time halves the work.
-_DIGITS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
-_PAIRS = ["".join(pair) for pair in product(_DIGITS, repeat=2)]
-_PAIR_MASK = len(_PAIRS) - 1
-_DIGIT_OF_BYTE = _DIGITS.encode() * 8  # For `bytes.translate`: a random byte is a random digit.
+_DIGITS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"  # A ULID is written in Crockford's base 32.
 
 _last_sequence = 0
 
@@ -197,23 +191,15 @@ def _read(ids: list[str]) -> Iterator["models.Job"]:
 
 
 def _as_job(db: Database, row: dict[str, Any], now: datetime) -> "models.Job":
-    """The job as it was stored, without the cost of reading it back or of `Model.__init__`."""
-    fields = {**_blank(), **row}
-    inserted_at = fields["inserted_at"] = as_django_time(now)
-    for name in ("scheduled_at", "expires_at", "debounce_until"):
-        if fields[name] is row["inserted_at"]:  # Most jobs are due at once.
-            fields[name] = inserted_at
-        elif fields[name]:
-            fields[name] = as_django_time(db.moment(fields[name]))
-    fields["_stored"] = fields.copy()  # `Job.save` writes only what differs from this.
+    """The job as it was stored. It is not read back, since a deferred one is not there yet."""
+    fields = _blank() | row
+    for name in ("inserted_at", "scheduled_at", "expires_at", "debounce_until"):
+        if fields[name]:
+            is_now = fields[name] == row["inserted_at"]
+            fields[name] = as_django_time(now if is_now else db.moment(fields[name]))
     for name in ("args", "tags", "meta", "errors"):
         fields[name] = serialization.loads(fields[name])
-    state = fields["_state"] = ModelState()
-    state.adding = False
-    state.db = db.connection.alias
-    job = models.Job.__new__(models.Job)
-    job.__dict__ = fields
-    return job
+    return models.Job.from_db(db.connection.alias, list(fields), list(fields.values()))
 
 
 @cache
@@ -244,22 +230,12 @@ def _state_in_line(job: Prepared, ahead: dict[object, int]) -> str:
 
 
 def _ulids(now: datetime, count: int) -> list[str]:
-    """Job ids. Up to 1,024 share the time and 70 random bits, and differ in the last 10 bits."""
-    ids: list[str] = []
-    while len(ids) < count:
-        noise = os.urandom(16)
-        prefix = _time_prefix(int(now.timestamp() * 1000))
-        prefix += noise[:14].translate(_DIGIT_OF_BYTE).decode()
-        start = int.from_bytes(noise[14:])
-        steps = range(start, start + min(count - len(ids), len(_PAIRS)))
-        ids += [prefix + _PAIRS[step & _PAIR_MASK] for step in steps]
-    return ids
-
-
-@lru_cache(maxsize=1)
-def _time_prefix(milliseconds: int) -> str:
-    pairs = [_PAIRS[milliseconds >> shift & _PAIR_MASK] for shift in (40, 30, 20, 10, 0)]
-    return "job_" + "".join(pairs)
+    """Job ids, in ascending order: ten digits of the time, and sixteen random ones."""
+    milliseconds = int(now.timestamp() * 1000)
+    moment = "".join([_DIGITS[milliseconds >> shift & 31] for shift in range(45, -1, -5)])
+    # There are eight bytes for each digit, so a random byte is a random digit.
+    noise = os.urandom(16 * count).translate(_DIGITS.encode() * 8).decode()
+    return sorted([f"job_{moment}{noise[at : at + 16]}" for at in range(0, len(noise), 16)])
 
 
 def _sequences(count: int) -> range:
