@@ -11,10 +11,11 @@ from typing import Any
 from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
 from django_moul import serialization
-from django_moul.store.databases.base import LANE_ORDER, Database
+from django_moul.store.databases.base import LANE_ORDER, Database, batches
 from django_moul.timing import timing
 
 SCHEDULER_LOCK = 0x6D6F756C  # The key of an advisory lock: "moul" in ASCII.
+ROWS_PER_INSERT = 100
 
 
 class PostgreSQL(Database):
@@ -37,6 +38,14 @@ class PostgreSQL(Database):
         front = f"SELECT {columns} FROM {source} AND lane = name {LANE_ORDER} LIMIT ? @skip_locked"
         sql = f"SELECT front.* FROM unnest(?::text[]) AS name, LATERAL ({front}) AS front"
         return self.rows(sql, lanes, *params, depth)
+
+    def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
+        # Execute wrappers that add parameters, as django-pghistory's does, break `executemany`.
+        placeholders = f"({', '.join('?' * len(columns))})"
+        for some in batches(rows, ROWS_PER_INSERT):
+            values = ", ".join([placeholders] * len(some))
+            sql = f"INSERT INTO {table} ({', '.join(columns)}) VALUES {values}"
+            self._run(sql, [value for row in some for value in row])
 
     def adapt(self, value: Any) -> Any:
         if type(value) is list:
