@@ -3,12 +3,14 @@
 import sqlite3
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from django.apps import apps
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections
+from django.db import DatabaseError, connections
 
 from django_moul import conf, validation
 from django_moul.exceptions import InvalidJob
@@ -17,6 +19,8 @@ from django_moul.jobs.worker import CONFIGURABLE
 from django_moul.models import alias
 from django_moul.store.databases import VENDORS, database
 from django_moul.store.databases.sqlite.checkpoint import has_wal_reset_bug
+
+_STALE = "Workers write to them in ways that a cache does not see, so it would give old answers."
 
 
 @checks.register("moul")
@@ -53,6 +57,7 @@ def _problems() -> Iterator[checks.CheckMessage]:
                 id="django_moul.E003",
             )
     yield from _workers_problems(settings)
+    yield from _cachalot_problems()
     connection = connections[alias()]
     if connection.vendor not in VENDORS:
         message = f"Jobs need SQLite, PostgreSQL or MySQL, not {connection.display_name}."
@@ -79,6 +84,57 @@ def _workers_problems(settings: conf.Settings) -> Iterator[checks.CheckMessage]:
                     worker.check_options(cleaned)
         except InvalidJob as error:
             yield checks.Error(f"{where}: {error}", id="django_moul.E001")
+
+
+def _cachalot_problems() -> Iterator[checks.CheckMessage]:
+    """It caches every table by default, so it is refused without waiting for a connection."""
+    if not apps.is_installed("cachalot"):
+        return
+    settings = import_module("cachalot.settings").cachalot_settings
+    is_cachable = import_module("cachalot.utils").is_cachable
+    is_active = settings.CACHALOT_ENABLED and alias() in settings.CACHALOT_DATABASES
+    if is_active and any(is_cachable(model._meta.db_table) for model in _our_models()):
+        yield checks.Error(
+            f"django-cachalot caches the tables of django_moul. {_STALE}",
+            hint="Add the setting CACHALOT_UNCACHABLE_APPS = ['django_moul'].",
+            id="django_moul.E010",
+        )
+
+
+@checks.register("moul_tables", checks.Tags.database)
+def check_query_caches(databases: Any = None, **kwargs: Any) -> list[checks.CheckMessage]:
+    """Whatever the cache, a query that it has just seen does not reach the database again."""
+    if alias() not in (databases or ()):
+        return []
+    try:
+        tables = connections[alias()].introspection.table_names()
+    except DatabaseError:  # Whatever needs the database next will report this.
+        return []
+    existing = [model for model in _our_models() if model._meta.db_table in tables]
+    cached = sorted({model._meta.db_table for model in existing if _is_cached(model)})
+    if not cached:
+        return []
+    message = f"A cache answers queries on {', '.join(cached)}. {_STALE}"
+    hint = "Leave the app out of the cache. For django-cacheops: CACHEOPS['django_moul.*'] = None."
+    return [checks.Error(message, hint=hint, id="django_moul.E010")]
+
+
+def _is_cached(model: Any) -> bool:
+    sent = []
+
+    def note(execute: Any, sql: str, *arguments: Any) -> Any:
+        sent.append(sql)
+        return execute(sql, *arguments)
+
+    no_keys = model._base_manager.filter(pk=0).values_list("pk")
+    list(no_keys.all())
+    with connections[alias()].execute_wrapper(note):
+        list(no_keys.all())
+    return not any(model._meta.db_table in sql for sql in sent)
+
+
+def _our_models() -> Iterator[Any]:
+    return apps.get_app_config("django_moul").get_models()
 
 
 @checks.register("moul", checks.Tags.database)

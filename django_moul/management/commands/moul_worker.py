@@ -71,6 +71,7 @@ class Command(BaseCommand):
             given = arguments.clean(options)
             if not running.is_node():
                 _check_migrations()
+                self.check(tags=["moul_tables"], databases=[alias()])
             SUBCOMMANDS[given.subcommand](self, given)
             self.stdout.flush()
         except (MoulError, ImproperlyConfigured) as error:
