@@ -1,20 +1,61 @@
 """The tables around jobs, which only `store` writes."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
-from django.db import models
+from django.db import connections, models
 
 from django_moul.fields import JSONTextField, MomentField, NameField, PartialIndex
-from django_moul.models.job import Job, Manager
+from django_moul.models.job import Job, Manager, alias
+
+M = TypeVar("M", bound=models.Model)
+
+KEYS_PER_DELETE = 500  # An old SQLite takes fewer than a thousand parameters.
+
+
+class QuietQuerySet(models.QuerySet[M]):
+    def delete(self) -> tuple[int, dict[str, int]]:
+        meta = self.model._meta
+        keys = list(self.values_list("pk", flat=True))
+        count = 0
+        with connections[self.db].cursor() as cursor:
+            for start in range(0, len(keys), KEYS_PER_DELETE):
+                some = keys[start : start + KEYS_PER_DELETE]
+                listed = ", ".join(["%s"] * len(some))
+                sql = f"DELETE FROM {meta.db_table} WHERE {meta.pk.column} IN ({listed})"
+                cursor.execute(sql, some)
+                count += cursor.rowcount
+        return count, {meta.label: count}
+
+    delete.alters_data = delete.queryset_only = True  # type: ignore[attr-defined]
+
+
+class QuietManager(Manager[M]):
+    def get_queryset(self) -> models.QuerySet[M]:
+        return QuietQuerySet(self.model, using=self._db or alias())
 
 
 class Internal(models.Model):
-    objects: ClassVar[Manager[Self]] = Manager()
+    """Saving and deleting these rows sends no signal.
+
+    A receiver for all models, such as an audit log, would run while we hold locks, and would copy
+    what no page shows, such as the text of a mail.
+    """
+
+    objects: ClassVar[QuietManager[Self]] = QuietManager()
 
     class Meta:
         abstract = True
         base_manager_name = "objects"
         default_permissions = ()
+
+    def save(self, *, using: str | None = None, **options: Any) -> None:
+        rows = type(self)._base_manager.db_manager(using)
+        if self._state.adding:
+            rows.bulk_create([self])
+        else:
+            columns = [field.attname for field in self._meta.concrete_fields]
+            changed = options.get("update_fields") or set(columns) - {self._meta.pk.attname}
+            rows.filter(pk=self.pk).update(**{name: getattr(self, name) for name in changed})
 
 
 class Dependency(Internal):

@@ -12,7 +12,7 @@ from django.db.models import QuerySet
 
 from django_moul.exceptions import JobCancelled, JobExecuting
 from django_moul.models import Job, Progress
-from django_moul.store import children, transitions, waits, workflows
+from django_moul.store import children, references, transitions, waits, workflows
 from django_moul.store.databases import BATCH, Database, batches, database
 from django_moul.store.transitions import Change, Row
 
@@ -148,13 +148,19 @@ def _cancel_alone(db: Database, rows: list[Row], now: datetime) -> None:
 
 def delete(db: Database, rows: list[Row]) -> int:
     rows = [row for row in rows if row.state != "executing"]
+    detach(db, rows)
+    # Django's own delete, so that the project's foreign keys to jobs are honoured.
+    QuerySet.delete(Job.objects.filter(pk__in=[row.id for row in rows]).only("id"))
+    return len(rows)
+
+
+def detach(db: Database, rows: list[Row]) -> None:
+    """Tell what waits on these locked jobs that they are going, and delete the rows they own."""
     workflows.note_deleted(db, rows)
     transitions.recheck(
         db, "gate", {row.gate for row in rows if row.gate and row.state != "completed"}
     )
-    # Django's own delete, so that the project's foreign keys to jobs are honoured.
-    QuerySet.delete(Job.objects.filter(pk__in=[row.id for row in rows]).only("id"))
-    return len(rows)
+    references.delete_own_rows(db, [row.id for row in rows])
 
 
 def _on_one(job: Job, action: Action) -> bool:

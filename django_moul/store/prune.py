@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 
 from django.db import IntegrityError
 
 from django_moul import conf
 from django_moul.models import RateUse, Total
-from django_moul.store import actions, events, long_arguments, mail, transitions
+from django_moul.store import actions, events, long_arguments, mail, references, transitions
 from django_moul.store.databases import BATCH, Database, database
+from django_moul.store.references import Column
 
 KEEP_TOTALS = timedelta(days=2)
 
+_EPOCH = datetime.fromtimestamp(0, UTC)
 _COMPLETED = "moul_job @index(moul_completed) WHERE state = 'completed'"
 
 # The dependants for whose sake a finished job is kept. Any that has not completed may yet run, or
@@ -25,11 +28,43 @@ _NEEDS = {
 }
 
 
-def prune(keep: Callable[[str], float]) -> Iterator[int]:
+# Deletes what it can of the jobs that ended between two times, and yields each batch's count.
+Walk = Callable[[datetime, datetime], Iterator[int]]
+
+
+class Sweep:
+    """The repeated pruning of one kind of job.
+
+    A project may keep millions of old jobs, and reading them all at each pass would never let the
+    database rest. So a pass reads the jobs that have grown old since the last, and goes on with a
+    slow round of the others, in case they are no longer needed.
+    """
+
+    def __init__(self) -> None:
+        self._reached = _EPOCH
+        self._round: Iterator[int] | None = None
+
+    def advance(self, walk: Walk, until: datetime) -> Iterator[int]:
+        reached = min(self._reached, until)
+        if reached > _EPOCH:
+            self._round = self._round or walk(_EPOCH, reached)
+            for deleted in self._round:
+                yield deleted
+                if not deleted:
+                    break
+            else:
+                self._round = None
+        yield from walk(reached, until)
+        self._reached = until
+
+
+def prune(keep: Callable[[str], float], sweeps: dict[str, Sweep] | None = None) -> Iterator[int]:
     """Works a batch at each step, and yields how many jobs that deleted.
 
-    `keep` gives the seconds for which a worker's completed jobs stay.
+    `keep` gives the seconds for which a worker's completed jobs stay. A caller that prunes again
+    and again passes the same `sweeps` each time, at first empty.
     """
+    sweeps = {} if sweeps is None else sweeps
     now = transitions.now()
     mail.prune(now)
     RateUse.objects.filter(ends__lt=database().clock()).delete()
@@ -38,23 +73,26 @@ def prune(keep: Callable[[str], float]) -> Iterator[int]:
     with database().reading():
         workers = database().distinct("worker", _COMPLETED)
     for worker in workers:
-        yield from _prune_completed(worker, now - timedelta(seconds=keep(worker)))
+        sweep = sweeps.setdefault(f"completed {worker}", Sweep())
+        until = now - timedelta(seconds=keep(worker))
+        yield from sweep.advance(partial(_prune_completed, worker), until)
     while events.prune(database(), now - timedelta(seconds=conf.settings().keep_events)):
         yield 0
     keep_discarded = conf.settings().keep_discarded
     if keep_discarded < conf.FOR_EVER:
-        yield from _prune_discarded(now - timedelta(seconds=keep_discarded))
+        sweep = sweeps.setdefault("discarded", Sweep())
+        yield from sweep.advance(_prune_discarded, now - timedelta(seconds=keep_discarded))
 
 
-def _prune_completed(worker: str, until: datetime) -> Iterator[int]:
-    since = datetime.fromtimestamp(0, UTC)
+def _prune_completed(worker: str, since: datetime, until: datetime) -> Iterator[int]:
     skipped = 0  # Jobs that completed just at `since` and have to stay.
     while True:
         db = database()  # The connection may have been replaced since the last step.
         rows = _oldest(db, worker, since, until, skipped)
         if not rows:
             return
-        deleted = _delete_unprotected(db, [job_id for job_id, _ in rows], "completed")
+        ids = [job_id for job_id, _ in rows]
+        deleted = _delete(db, ids, "completed", references.keeping_columns(db))
         last = rows[-1][1]
         skipped = skipped if db.moment(last) == since else 0
         skipped += sum(at == last and job_id not in deleted for job_id, at in rows)
@@ -62,19 +100,19 @@ def _prune_completed(worker: str, until: datetime) -> Iterator[int]:
         yield len(deleted)
 
 
-def _prune_discarded(until: datetime) -> Iterator[int]:
+def _prune_discarded(since: datetime, until: datetime) -> Iterator[int]:
     skipped = 0  # Jobs that have to stay. They come first in each later read of the index.
     while True:
         db = database()
         with db.reading():
             ids = db.column(
                 """SELECT id FROM moul_job @index(moul_failed)
-                WHERE state = 'discarded' AND discarded_at <= ? LIMIT ? OFFSET ?""",
-                *(until, BATCH, skipped),
+                WHERE state = 'discarded' AND discarded_at BETWEEN ? AND ? LIMIT ? OFFSET ?""",
+                *(since, until, BATCH, skipped),
             )
         if not ids:
             return
-        deleted = _delete_unprotected(db, ids, "discarded")
+        deleted = _delete(db, ids, "discarded", references.keeping_columns(db))
         skipped += len(ids) - len(deleted)
         yield len(deleted)
 
@@ -90,16 +128,16 @@ def _oldest(
         )
 
 
-def _delete_unprotected(db: Database, ids: list[str], state: str) -> set[str]:
-    """A job that one of the project's foreign keys protects stays, and holds up no other."""
+def _delete(db: Database, ids: list[str], state: str, keeping: set[Column]) -> set[str]:
+    """A job that stays for a foreign key which only the database knows holds up no other."""
     try:
-        return _delete_unneeded(db, ids, state)
+        return _delete_unneeded(db, ids, state, keeping)
     except IntegrityError:
         halves = [ids[: len(ids) // 2], ids[len(ids) // 2 :]] if len(ids) > 1 else []
-        return {job_id for half in halves for job_id in _delete_unprotected(db, half, state)}
+        return {job_id for half in halves for job_id in _delete(db, half, state, keeping)}
 
 
-def _delete_unneeded(db: Database, ids: list[str], state: str) -> set[str]:
+def _delete_unneeded(db: Database, ids: list[str], state: str, keeping: set[Column]) -> set[str]:
     db.yield_write_lock()
     with db.transaction():
         rows = transitions.lock(db, ids, "@for_delete")
@@ -111,6 +149,11 @@ def _delete_unneeded(db: Database, ids: list[str], state: str) -> set[str]:
                 ids,
             )
         )
+        needed |= references.kept_by(keeping, ids)
         rows = [row for row in rows if row.id not in needed and row.state == state]
-        actions.delete(db, rows)
-    return {row.id for row in rows}
+        unneeded = [row.id for row in rows]
+        if unneeded:
+            actions.detach(db, rows)
+            # Django's delete would follow the project's keys, and call receivers under our lock.
+            db.execute("DELETE FROM moul_job WHERE id @in_list", unneeded)
+    return set(unneeded)

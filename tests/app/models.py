@@ -12,3 +12,15 @@ class Receipt(models.Model):
 
 class Note(models.Model):
     job = models.ForeignKey("django_moul.Job", models.CASCADE, db_constraint=False)
+
+
+class Bookmark(models.Model):
+    job = models.ForeignKey("django_moul.Job", models.SET_NULL, null=True, db_constraint=False)
+
+
+class Mention(models.Model):
+    job = models.ForeignKey("django_moul.Job", models.DO_NOTHING, db_constraint=False)
+
+
+class Folder(models.Model):
+    jobs = models.ManyToManyField("django_moul.Job", db_constraint=False)

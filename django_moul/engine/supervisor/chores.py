@@ -5,10 +5,12 @@ import time
 from django_moul import conf, runtime
 from django_moul.engine.database_thread import DatabaseThread
 from django_moul.jobs import periodic, registry
-from django_moul.store.prune import prune
+from django_moul.store.prune import Sweep, prune
 
 TICK_SECONDS = 1  # Another process may store a schedule at any time.
 PRUNE_SECONDS = 60
+
+_sweeps: dict[str, Sweep] = {}
 
 
 async def tick(thread: DatabaseThread) -> None:
@@ -18,7 +20,7 @@ async def tick(thread: DatabaseThread) -> None:
 
 async def prune_jobs(thread: DatabaseThread) -> None:
     """Each batch is a call of its own, so that schedules get their turns in between."""
-    batches = prune(_keep)
+    batches = prune(_keep, _sweeps)
     while await thread.call(lambda db: next(batches, None)) is not None:
         pass
     shortest_keep = await thread.call(lambda db: min(map(_keep, ["", *registry.workers])))
