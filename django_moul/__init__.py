@@ -47,16 +47,16 @@ __all__ = [
 # Django imports this package before it can load models, so the rest is imported on first use.
 _HOMES = {
     "BatchItem": "jobs.batching",
-    "Debounce": "jobs.debounce",
+    "Debounce": "jobs.keys",
     "Event": "jobs.events",
     "Limit": "store.limits",
     "Worker": "jobs.worker",
     "aemit": "jobs.events",
-    "aenqueue": "jobs.by_name",
+    "aenqueue": "jobs.worker",
     "aunschedule": "jobs.stored_schedules",
     "current_job": "jobs.context",
     "emit": "jobs.events",
-    "enqueue": "jobs.by_name",
+    "enqueue": "jobs.worker",
     "enqueue_many": "jobs.enqueue",
     "pause": "store.pauses",
     "periodic": "jobs.periodic",
@@ -70,14 +70,13 @@ _HOMES = {
 if TYPE_CHECKING:
     from django_moul.embedded.web import with_worker
     from django_moul.jobs.batching import BatchItem
-    from django_moul.jobs.by_name import aenqueue, enqueue
     from django_moul.jobs.context import current_job
-    from django_moul.jobs.debounce import Debounce
     from django_moul.jobs.enqueue import enqueue_many
     from django_moul.jobs.events import Event, aemit, emit
+    from django_moul.jobs.keys import Debounce
     from django_moul.jobs.periodic import periodic
     from django_moul.jobs.stored_schedules import aunschedule, unschedule
-    from django_moul.jobs.worker import Worker, worker
+    from django_moul.jobs.worker import Worker, aenqueue, enqueue, worker
     from django_moul.store.limits import Limit
     from django_moul.store.pauses import pause, resume
     from django_moul.store.stats import status

@@ -1,5 +1,6 @@
 """The MOUL setting."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -16,8 +17,11 @@ from django.dispatch import receiver
 
 from django_moul import options, validation
 from django_moul.exceptions import InvalidJob
+from django_moul.validation import signature
 
 FOR_EVER = validation.LONGEST  # Seconds to keep a job that is never to be pruned.
+
+_FOR_REQUESTS = "Middleware for requests goes in Django's own MIDDLEWARE"
 
 _dotted_paths = validation.several(validation.text(r"\w+(\.\w+)*", "a list of dotted paths"))
 
@@ -116,11 +120,27 @@ def import_middleware(path: str) -> Any:
     """A path may name a module, as those in `contrib` do. It then stands for its `middleware`."""
     try:
         found = resolve_name(path)
-        return found.middleware if isinstance(found, ModuleType) else found
+        layer = found.middleware if isinstance(found, ModuleType) else found
     except AttributeError:
         # resolve_name hides why a module could not be imported, such as a missing library.
         import_module(path)
         raise ImportError(f"The module {path} defines no `middleware`.") from None
+    if fault := _fault_of(layer):
+        raise ImportError(f"{path} {fault}.")
+    return layer
+
+
+def _fault_of(layer: Any) -> str | None:
+    """Why every job would fail in this middleware, if that shows without calling it."""
+    if not validation.takes_one_argument(layer):
+        return "must take the running job, and return a context manager"
+    if inspect.isgeneratorfunction(layer) or inspect.isasyncgenfunction(layer):
+        return "needs @contextmanager or @asynccontextmanager"
+    if isinstance(layer, type) and {"__enter__", "__aenter__"}.isdisjoint(dir(layer)):
+        return f"is no context manager. {_FOR_REQUESTS}"
+    if inspect.isfunction(layer) and "get_response" in signature(layer).parameters:
+        return f"takes get_response, and not a job. {_FOR_REQUESTS}"
+    return None
 
 
 @cache

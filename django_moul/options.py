@@ -1,12 +1,11 @@
 """The options of workers and jobs: their names, types, checks and defaults."""
 
+import inspect
 import logging
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from datetime import datetime, timedelta
-from string import Formatter
 from typing import Any, Literal, Protocol, TypedDict
 from uuid import UUID
 
@@ -134,11 +133,8 @@ def _fair_key(given: Any) -> str:
     return str(given)
 
 
-def _fair_format(given: Any) -> str:
-    with suppress(ValueError):
-        if isinstance(given, str) and list(Formatter().parse(given)):
-            return given
-    raise ValueError("must be a format string, like '{account}'")
+def _is_backoff(given: Any) -> bool:
+    return validation.takes_one_argument(given) and not inspect.iscoroutinefunction(given)
 
 
 # Each table gives the check for each option. JOB is for `using()`, and WORKER for the decorator.
@@ -160,9 +156,9 @@ JOB: dict[str, Check] = SHARED | {
     "fair": _fair_key,
 }
 WORKER: dict[str, Check] = SHARED | {
-    "backoff": validation.satisfying(callable, "a function from attempt number to seconds"),
+    "backoff": validation.satisfying(_is_backoff, "a function from attempt number to seconds"),
     "retry_on": _retry_on,
     "keep": validation.duration,
     "log": _log_level,
-    "fair": _fair_format,
+    "fair": validation.key_format,
 }

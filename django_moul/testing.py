@@ -6,8 +6,7 @@ from typing import Any, Protocol
 
 from django_moul import serialization
 from django_moul.engine.drain import drain
-from django_moul.jobs.by_name import resolve
-from django_moul.jobs.worker import Worker
+from django_moul.jobs.worker import Worker, resolve
 from django_moul.models import Job
 from django_moul.store.transitions import UNSTARTED
 

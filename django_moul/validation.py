@@ -3,11 +3,16 @@
 A check returns the value in its normal form, or raises ValueError to finish "<name> …".
 """
 
+import inspect
 import re
 import reprlib
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
+from functools import partial
+from string import Formatter
 from typing import Any
 
 from django.conf import settings
@@ -17,6 +22,14 @@ from django_moul.exceptions import InvalidJob
 Check = Callable[[Any], Any]
 
 LONGEST = timedelta(days=36500).total_seconds()  # Any duration can then be added to a date.
+
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    # Annotations are evaluated lazily here, and may name what only type checkers import.
+    signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    signature = inspect.signature
 
 # Celery's names for our options, so that an error can suggest ours.
 _IN_CELERY = {
@@ -90,6 +103,24 @@ def several(check: Check) -> Check:
 
 flag = satisfying(lambda value: isinstance(value, bool), "True or False")
 mapping = satisfying(lambda value: isinstance(value, Mapping), "a dict")
+
+
+def key_format(given: object) -> object:
+    """A format string whose value tells jobs apart."""
+    with suppress(ValueError):
+        if isinstance(given, str) and any(name for _, name, _, _ in list(Formatter().parse(given))):
+            return given
+    raise ValueError("must name an argument in braces, like '{account}'")
+
+
+def takes_one_argument(function: Any) -> bool:
+    try:
+        signature(function, follow_wrapped=False).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return True
 
 
 def duration(value: Any) -> float:

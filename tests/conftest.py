@@ -6,7 +6,7 @@ from django.db import connection
 from hypothesis import settings as hypothesis_settings
 
 from django_moul import notify
-from django_moul.jobs import identity, registry
+from django_moul.jobs import registry
 from django_moul.store.databases import database
 from tests.processes import Site
 
@@ -36,7 +36,7 @@ def events_file(tmp_path, monkeypatch):
 def forget_workers():
     """A worker that a test declares goes with it, so that the next test can use its name."""
     yield
-    while_testing = identity.Origin.here().module_code
+    while_testing = registry.Origin.here().module_code
     for name, worker in list(registry.workers.items()):
         if worker.origin.module_code is while_testing:
             del registry.workers[name]

@@ -23,11 +23,11 @@ from django_moul.engine import drain
 from django_moul.engine.attempt import Attempt
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs import registry
-from django_moul.jobs.arguments import signature
 from django_moul.jobs.context import current_job
 from django_moul.jobs.worker import Worker
 from django_moul.models import Job
 from django_moul.signals import job_discarded, node_started
+from django_moul.validation import signature
 
 # What a task can fail with. GeneratorExit is left out, since nothing may be awaited after it.
 _ENDINGS = (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError)

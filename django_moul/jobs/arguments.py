@@ -1,36 +1,39 @@
-"""A call's arguments as a JSON object by parameter name, and back."""
+"""A call's arguments as a JSON object by parameter name, and back.
+
+A decorator may read, rename or supply arguments, so a decorated function must be called just as it
+was enqueued. Its stored arguments therefore also list, under the key "*", those that were given by
+position. A deploy may add or remove a decorator, so every function can run either form.
+"""
 
 import inspect
-import sys
 import typing
 import zlib
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ContextDecorator, suppress
 from functools import lru_cache, partial
-from types import SimpleNamespace
-from typing import Any
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import msgspec
+from asgiref.sync import SyncToAsync
 
 from django_moul import serialization, validation
 from django_moul.exceptions import InvalidJob
 from django_moul.serialization import Codec, structure
+from django_moul.validation import signature
 
 Parameter = inspect.Parameter
 
-POSITIONAL = "*"  # A key that is no argument, but lists some; see `decorated.py`.
+POSITIONAL = "*"
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _join = msgspec.json.Encoder().encode
 _codec = lru_cache(maxsize=256)(Codec)
 
-if sys.version_info >= (3, 14):
-    from annotationlib import Format
 
-    # Annotations are evaluated lazily here, and may name what only type checkers import.
-    signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
-else:
-    signature = inspect.signature
+def arguments_of(function: Callable[..., Any], worker: str) -> "Arguments":
+    wrappers = list(_wrappers(function))
+    return _CallAsMade(function, worker, wrappers) if wrappers else Arguments(function, worker)
 
 
 class Arguments:
@@ -105,6 +108,8 @@ class Arguments:
         """Stored arguments, as the handler will receive them."""
         named: dict[str, Any] = _split(text)
         if named.keys() != self.codecs.keys():
+            if POSITIONAL in named:
+                named = self._from_listed(named)
             self.check_names(named)
         for name, raw in named.items():
             try:
@@ -113,8 +118,16 @@ class Arguments:
                 raise self._refusal(name, f"does not fit its annotation: {error}") from None
         return named
 
+    def _from_listed(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Name by their places the arguments that were stored while this had a decorator."""
+        named = self.bind(*_separate(stored))
+        if self.rest and isinstance(named.get(self.rest), tuple):
+            named[self.rest] = _join(named[self.rest])
+        return named
+
     def decode_request(self, text: str | bytes) -> dict[str, Any]:
         """As `decode`, for JSON that a person wrote: a misspelt field must not just be ignored."""
+        self.check_names(_split(text))
         named = self.decode(text)
         for name, sent in serialization.loads(text).items():
             if sent != named[name]:
@@ -130,7 +143,13 @@ class Arguments:
         args = [named.pop(name, self.defaults.get(name)) for name in self.positional]
         return [*args, *named.pop(self.rest, ())] if self.rest else args
 
+    def names_in_doubt(self, text: str) -> list[str]:
+        """The names in stored arguments that may belong to other parameters."""
+        return []
+
     def check_names(self, named: Mapping[str, Any]) -> None:
+        if POSITIONAL in named:
+            raise InvalidJob(f"{self.worker} takes no argument named {POSITIONAL!r}.", "args")
         if not self.other and not named.keys() <= self.codecs.keys():
             name = next(name for name in named if name not in self.codecs)
             message = f"{self.worker} has no parameter {name!r:.100}."
@@ -146,6 +165,170 @@ class Arguments:
 
     def _refusal(self, name: str, why: object) -> InvalidJob:
         return InvalidJob(f"Argument {name!r:.100} of {self.worker} {why}.", "args")
+
+
+# Decorated functions
+
+
+class _Wrapper(NamedTuple):
+    signature: inspect.Signature  # Its own, and not the one that `functools.wraps` has it claim.
+    supplied: int | None = None  # The arguments that it puts first. Only a partial's are known.
+
+    @property
+    def positional(self) -> list[str]:
+        parameters = self.signature.parameters.values()
+        return [each.name for each in parameters if each.kind <= Parameter.POSITIONAL_OR_KEYWORD]
+
+
+def _wrappers(function: Any) -> Iterator[_Wrapper]:
+    """The wrappers around a function that may read or change a call, outermost first."""
+    while hasattr(function, "__wrapped__"):
+        if "__signature__" in getattr(function, "__dict__", {}):
+            return  # This decorator has told the truth about itself.
+        if isinstance(function, partial):
+            yield _Wrapper(signature(function, follow_wrapped=False), len(function.args))
+        elif not _is_known_to_pass_calls_on(function):
+            own = _own_signature(function)
+            has_rest = any(kind is Parameter.VAR_POSITIONAL for _, kind, _ in _outline(own))
+            if has_rest or _outline(own) != _outline(signature(function.__wrapped__)):
+                yield _Wrapper(own)
+        function = function.__wrapped__
+
+
+def _is_known_to_pass_calls_on(function: Any) -> bool:
+    """True of `lru_cache`, `sync_to_async` and context managers such as `transaction.atomic`."""
+    if type(function) is FunctionType:
+        return function.__code__ is ContextDecorator()(len).__code__
+    return type(function) in (type(_codec), SyncToAsync)
+
+
+def _own_signature(function: Any) -> inspect.Signature:
+    # `isinstance` would be deceived by a proxy, such as one of wrapt's.
+    body = function if type(function) in (FunctionType, MethodType) else function.__call__
+    if not hasattr(body, "__code__"):  # It is written in C.
+        return signature(lambda *args, **kwargs: None)
+    return signature(body, follow_wrapped=False)
+
+
+def _outline(of: inspect.Signature) -> list[tuple[str, object, bool]]:
+    return [(each.name, each.kind, each.default is each.empty) for each in of.parameters.values()]
+
+
+def _separate(named: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments that are listed under POSITIONAL, and the others."""
+    keywords = dict(named)
+    labels = keywords.pop(POSITIONAL)
+    if isinstance(labels, msgspec.Raw):
+        labels = serialization.loads(labels)
+    try:
+        return tuple([keywords.pop(label) for label in labels]), keywords
+    except (KeyError, TypeError):
+        message = f"{POSITIONAL!r} must list the arguments to pass by position, once each."
+        raise InvalidJob(message, "args") from None
+
+
+class _CallAsMade(Arguments):
+    """The names of positional arguments are only labels here, and cannot change the call.
+
+    A label chooses an annotation, and serves keys, searches and masking.
+    """
+
+    def __init__(self, function: Callable[..., Any], worker: str, wrappers: list[_Wrapper]) -> None:
+        super().__init__(function, worker)
+        self._outermost = wrappers[0]
+        self._needs_positions = not self.by_name
+        self.by_name = False
+        self.other = self.other or serialization.PLAIN  # A wrapper may take keywords of its own.
+        self.codecs[POSITIONAL] = Codec(list[str])
+        self._labels = self.positional
+        for wrapper in reversed(wrappers):
+            self._labels = self._seen_through(wrapper, self._labels)
+        self._extra = serialization.PLAIN  # The codec of each of `*args`.
+        if self.rest:
+            self._extra = Codec(resolve(function, self.signature.parameters[self.rest].annotation))
+
+    def _seen_through(self, wrapper: _Wrapper, inner: list[str]) -> list[str]:
+        """The labels of a wrapper's positions, given those of the function inside it."""
+        own = wrapper.positional
+        for name, inner_name in zip(own, inner, strict=False):
+            if name not in self.codecs and inner_name not in own:  # It may only be renamed.
+                self.codecs[name] = self.codecs.get(inner_name, serialization.PLAIN)
+        return own + [name for name in inner[wrapper.supplied :] if name not in own]
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if not args and not self._needs_positions:
+            return kwargs
+        if self.rest in kwargs:
+            raise InvalidJob(f"{self.worker} cannot take a keyword named {self.rest!r}.", "args")
+        labels = self._choose_labels(args, kwargs)
+        rest = {}
+        extra = [place for place, label in enumerate(labels) if label.startswith("*")]
+        if self.rest and extra and extra[0] + len(extra) == len(args):
+            # The function's own `*args` are stored as one list, as they are without a decorator.
+            labels = labels[: extra[0]]
+            rest[self.rest] = args[extra[0] :]
+        return dict(zip(labels, args, strict=False)) | rest | kwargs | {POSITIONAL: labels}
+
+    def _choose_labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+        """Parameters whose annotations fit, allowing for any that a wrapper puts first."""
+        own = [name for name in self._outermost.positional if name not in kwargs]
+        free = [name for name in self._labels if name not in kwargs and name not in own]
+        extra = [f"*{place}" for place in range(len(args))]
+        missing = len(own) + len(self.required.intersection(free)) - len(args)
+        for skipped in (max(missing, 0), *range(len(free) + 1)):
+            labels = [*own, *free[skipped:], *extra][: len(args)]
+            if all(map(self._fits, labels, args)):
+                return labels
+        # The wrapper converts some value, or it cannot be stored and `encode` will say why.
+        labels = [*own, *free[max(missing, 0) :], *extra][: len(args)]
+        for place, value in enumerate(args):
+            if not self._fits(labels[place], value) and self._fits(f"#{place}", value):
+                labels[place] = f"#{place}"
+        return labels
+
+    def _fits(self, label: str, value: object) -> bool:
+        try:
+            (self.codecs.get(label) or self._other(label)).encode(value)
+        except ValueError:
+            return False
+        return True
+
+    def _other(self, name: str) -> Codec:
+        """A label like "*2" stands for one of `*args`, and "#2" for an unannotated position."""
+        codec = super()._other(name)
+        return {"*": self._extra, "#": serialization.PLAIN}.get(str(name)[:1], codec)
+
+    def _from_listed(self, stored: dict[str, Any]) -> dict[str, Any]:
+        return stored
+
+    def names_in_doubt(self, text: str) -> list[str]:
+        """If a wrapper supplies a required argument, it may put that before or after the others."""
+        named = serialization.loads(text)
+        if self.required <= named.keys():
+            return []
+        return [
+            name for name in named.get(POSITIONAL, ()) if name not in self._outermost.positional
+        ]
+
+    def check_names(self, named: Mapping[str, Any]) -> None:
+        """Only the outermost wrapper's own parameters are certain."""
+        listed = [name for name in self.positional if self._needs_positions and name in named]
+        args, keywords = _separate({POSITIONAL: listed, **named})
+        if self.rest:
+            keywords.pop(self.rest, None)
+        try:
+            self._outermost.signature.bind(*args, **keywords)
+        except TypeError as error:
+            raise InvalidJob(f"{self.worker} cannot be called so: {error}.", "args") from None
+
+    def take_positional(self, named: dict[str, Any]) -> list[Any]:
+        if POSITIONAL not in named:  # The arguments were given by name, as over REST.
+            return super().take_positional(named) if self._needs_positions else []
+        args = [named.pop(label) for label in named.pop(POSITIONAL)]
+        return [*args, *named.pop(self.rest, ())] if self.rest else args
+
+
+# Annotations
 
 
 def result_codec(function: Callable[..., Any]) -> Codec:

@@ -9,11 +9,10 @@ from asgiref.sync import iscoroutinefunction
 
 from django_moul import conf, serialization, validation
 from django_moul.exceptions import DuplicateWorker, InvalidJob
-from django_moul.jobs import identity, keys
-from django_moul.jobs.arguments import signature
+from django_moul.jobs import keys, registry
 from django_moul.options import Duration
-from django_moul.store.limits import key_format
 from django_moul.store.outcomes import Claim
+from django_moul.validation import signature
 
 if TYPE_CHECKING:
     from django_moul.jobs.worker import Worker
@@ -25,7 +24,7 @@ MAX_SIZE = 10_000
 _CHECKS = {
     "size": validation.integer(1, MAX_SIZE),
     "wait": validation.duration,
-    "key": key_format,
+    "key": validation.key_format,
 }
 
 
@@ -57,7 +56,7 @@ class Batching:
         self.wait: float = cleaned.get("wait", DEFAULT_WAIT_SECONDS)
         self.key: str | None = cleaned.get("key")
         self.is_async: bool = iscoroutinefunction(function)
-        self.origin = identity.Origin.here()
+        self.origin = registry.Origin.here()
         self._check()
 
     def _check(self) -> None:

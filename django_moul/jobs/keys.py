@@ -4,7 +4,7 @@ A key format is a format string over a job's arguments, which can also read `{me
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from string import Formatter
 from typing import Any
 
@@ -12,24 +12,70 @@ import msgspec
 
 from django_moul import serialization, validation
 from django_moul.exceptions import InvalidJob
-from django_moul.jobs.arguments import POSITIONAL, Arguments, signature
+from django_moul.jobs.arguments import POSITIONAL, Arguments
+from django_moul.options import Duration
 from django_moul.store.insert import Template
 from django_moul.store.limits import Limit, digest
+from django_moul.validation import signature
+
+DEFAULT_PERIODS = 10  # `at_most`, unless it is given.
+
+_CHECKS = {
+    "period": validation.positive_duration,
+    "key": validation.key_format,
+    "at_most": validation.positive_duration,
+}
+
+
+class Debounce:
+    """One job for a burst of enqueues, with the latest arguments.
+
+    It is due `period` after the last enqueue, or `at_most` after the first if that is sooner. `key`
+    is a format string over the job's arguments and `meta`; without it, all arguments are the key.
+    """
+
+    def __init__(
+        self, period: Duration, *, key: str | None = None, at_most: Duration | None = None
+    ) -> None:
+        given = {"period": 0 if period is None else period, "key": key, "at_most": at_most}
+        cleaned = validation.clean(given, _CHECKS, "option")
+        self.period: float = cleaned["period"]
+        self.key = key
+        by_default = min(DEFAULT_PERIODS * self.period, validation.LONGEST)
+        self.at_most: float = cleaned.get("at_most", by_default)
+        if self.at_most < self.period:
+            raise InvalidJob("at_most must be as long as the period, or longer.", "at_most")
+
+    def __repr__(self) -> str:
+        return f"Debounce({self.period:g}, key={self.key!r}, at_most={self.at_most:g})"
 
 
 def check_format(key: str, function: Callable[..., Any], worker: str, option: str) -> None:
     """Refuse a key format that could fit none of this function's jobs."""
     parameters = signature(function).parameters
-    if key in parameters:
-        raise InvalidJob(f"{option} must name the argument in braces, like '{{{key}}}'.", option)
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
     known = [*parameters, "meta"]
-    for _, field, _, _ in Formatter().parse(key):
-        name = re.split(r"[.[]", field or "")[0]
-        if field is not None and name not in known:
+    for name in _names_in(key):
+        if name not in known:
             hint = validation.hint(name, known)
-            raise InvalidJob(f"{worker} has no parameter for the key {field!r}.{hint}", option)
+            raise InvalidJob(f"{worker} has no parameter for the key {name!r}.{hint}", option)
+
+
+def refuse_doubt(formats: Collection[str], arguments: Arguments, args: str) -> None:
+    """A key made from the wrong argument would merge, or hold back, the wrong jobs."""
+    for name in arguments.names_in_doubt(args):
+        if any(name in _names_in(key) for key in formats):
+            raise InvalidJob(
+                f"A decorator supplies some of the arguments of {arguments.worker}, so positions "
+                f"do not tell which is which. For its key, pass {name!r} by keyword.",
+                "args",
+            )
+
+
+def _names_in(key: str) -> list[str]:
+    fields = [field for _, field, _, _ in Formatter().parse(key) if field is not None]
+    return [re.split(r"[.[]", field)[0] for field in fields]
 
 
 def format_key(key: str, arguments: Arguments, args: str, meta: str) -> str:

@@ -1,18 +1,26 @@
-"""The declared workers, by name."""
+"""The declared workers by name, and which callable each stands for, so that no job runs another."""
 
+import inspect
 import logging
+import sys
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from traceback import walk_stack
+from types import CodeType
+from typing import TYPE_CHECKING, Any, Self
 
 from django_moul import validation
 from django_moul.exceptions import DuplicateWorker, InvalidJob, UnknownWorker
-from django_moul.jobs import identity
+from django_moul.validation import signature
 
 if TYPE_CHECKING:
     from django_moul.jobs.worker import Worker
 
 logger = logging.getLogger("django_moul")
+
+_FRAMEWORKS = ("django_moul.", "django.tasks", "django_tasks")
 
 workers: dict[str, "Worker[..., Any]"] = {}
 
@@ -64,7 +72,7 @@ def _replaces(new: "Worker[..., Any]", old: "Worker[..., Any]") -> bool:
 
 def _clash(name: str, first: "Worker[..., Any]", second: "Worker[..., Any]") -> DuplicateWorker:
     return DuplicateWorker(
-        f"{identity.describe(first.target)} and {identity.describe(second.target)} are both "
+        f"{_describe(first.target)} and {_describe(second.target)} are both "
         f"named {name!r}, so a job of one could run the other. They are declared at "
         f"{first.origin.place} and {second.origin.place}. Give each its own name=, or use "
         "functools.wraps in the decorator beneath @worker."
@@ -84,3 +92,78 @@ def _check_limit_group(worker: "Worker[..., Any]") -> None:
         if (theirs.running, theirs.starts, theirs.period) != size:
             message = f"{other.name} gives the group {limit.group!r} another limit."
             raise InvalidJob(message, "limit")
+
+
+# Telling callables apart
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a worker was declared.
+
+    A function's own name cannot tell a reload from a clash: closures from one factory, lambdas
+    and the wrappers of a decorator without `functools.wraps` all share theirs. But Python makes
+    a new code object each time that it imports a module, so `module_code` can.
+    """
+
+    place: str  # The file and line of the declaration.
+    module: str | None  # The module that was being imported, or else the main program.
+    module_code: CodeType | None
+
+    @classmethod
+    def here(cls) -> Self:
+        place = ""
+        for frame, line in walk_stack(sys._getframe()):
+            module = frame.f_globals.get("__name__", "")
+            if not place and not module.startswith(_FRAMEWORKS):
+                place = f"{frame.f_code.co_filename}:{line}"
+            if frame.f_code.co_name == "<module>":
+                return cls(place, module, frame.f_code)
+        return cls(place, None, None)
+
+    def is_reload_of(self, earlier: "Origin") -> bool:
+        return self.module == earlier.module and self.module_code is not earlier.module_code
+
+
+def path_of(function: Callable[..., Any]) -> str:
+    return f"{function.__module__}.{function.__qualname__}"
+
+
+def _describe(function: Callable[..., Any]) -> str:
+    """The function's path, and those of any functions that a decorator has hidden inside it."""
+    path = path_of(function)
+    hidden = [path_of(each) for each in _inner_functions(function) if path_of(each) != path]
+    return f"{path} (around {', '.join(hidden)})" if hidden else path
+
+
+def refuse_method(function: Callable[..., Any], owner: type | None = None) -> None:
+    """A job has no instance, so its first argument would silently be taken for `self`.
+
+    Until the class (`owner`) exists, only the name of the first parameter shows a method.
+    """
+    if not inspect.isfunction(function):  # A bound or static method needs no instance.
+        return
+    if owner:
+        candidates: list[Callable[..., Any]] = [function, *_inner_functions(function)]
+        is_method = any(_scope(each) == owner.__qualname__ for each in candidates)
+    else:
+        is_in_class = _scope(function) != "" and not _scope(function).endswith("<locals>")
+        is_method = is_in_class and [*signature(function).parameters][:1] in (["self"], ["cls"])
+    if is_method:
+        raise InvalidJob(
+            f"{_describe(function)} is a method, and a job has no instance to call it on. Declare "
+            "a function that takes a primary key, or put @staticmethod above @worker."
+        )
+
+
+def _scope(function: Callable[..., Any]) -> str:
+    return function.__qualname__.rpartition(".")[0]
+
+
+def _inner_functions(function: Any) -> list[Callable[..., Any]]:
+    """The functions in a closure, such as the one inside a decorator's wrapper."""
+    values = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # The variable has not been assigned.
+            values.append(cell.cell_contents)
+    return [value for value in values if inspect.isfunction(value)]

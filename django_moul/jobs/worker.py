@@ -1,4 +1,4 @@
-"""Declaring a worker."""
+"""Declaring a worker, and enqueueing for it."""
 
 import copy
 import inspect
@@ -13,12 +13,11 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_asy
 
 from django_moul import conf, models, options, serialization, validation
 from django_moul.exceptions import InvalidJob
-from django_moul.jobs import identity, keys, registry, stored_schedules, unfinished
-from django_moul.jobs.arguments import Arguments
+from django_moul.jobs import keys, registry, stored_schedules, unfinished
+from django_moul.jobs.arguments import Arguments, arguments_of
 from django_moul.jobs.batching import Batching, BatchOptions, Handler
-from django_moul.jobs.debounce import Debounce
-from django_moul.jobs.decorated import arguments_of
 from django_moul.jobs.enqueue import enqueue_one
+from django_moul.jobs.keys import Debounce
 from django_moul.jobs.scope import current_scope
 from django_moul.jobs.stored_schedules import ScheduleOptions
 from django_moul.options import JobOptions, WorkerOptions
@@ -67,8 +66,8 @@ class Worker(Generic[P, R]):
         given = validation.clean(declared, _DECLARATION, "option")
         self.function = function
         self.target: Callable[..., Any] = function  # What the project wrote, if we wrap that.
-        self.path = identity.path_of(function)
-        self.origin = identity.Origin.here()
+        self.path = registry.path_of(function)
+        self.origin = registry.Origin.here()
         self.name: str = given.pop("name", self.path)
         self.names = (self.name, *given.pop("aliases", ()))
         self.is_async: bool = iscoroutinefunction(function)
@@ -85,7 +84,7 @@ class Worker(Generic[P, R]):
 
     def _check_function(self) -> None:
         validation.clean({"name": self.name}, _DECLARATION, "option")
-        identity.refuse_method(self.function)
+        registry.refuse_method(self.function)
         if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
             raise InvalidJob(f"{self.name} is a generator, so calling it would run nothing.")
 
@@ -93,13 +92,11 @@ class Worker(Generic[P, R]):
         """Refuse options that are valid in themselves, but do not suit this function."""
         if given.get("atomic") and self.is_async:
             raise InvalidJob(f"{self.name} is async, and atomic needs a sync handler.", "atomic")
-        formats = {name: getattr(given.get(name), "key", None) for name in ("limit", "unique")}
-        for name, key in (formats | {"fair": given.get("fair")}).items():
-            if key:
-                keys.check_format(key, self.function, self.name, name)
+        for name, key in _key_formats(given).items():
+            keys.check_format(key, self.function, self.name, name)
 
     def __set_name__(self, owner: type, name: str) -> None:
-        identity.refuse_method(self.function, owner)
+        registry.refuse_method(self.function, owner)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -171,6 +168,8 @@ class Worker(Generic[P, R]):
     def prepare_named(self, named: Mapping[str, Any]) -> Prepared:
         """As `prepare`, with the arguments by parameter name."""
         args = self.arguments.encode(named)
+        if self.batching and self.batching.key:
+            keys.refuse_doubt([self.batching.key], self.arguments, args)
         if unfinished.must_wait_for_thread():
             finish = partial(self.prepare_encoded, args)
             placeholder = Template(worker=self.name)
@@ -186,7 +185,11 @@ class Worker(Generic[P, R]):
         fair = effective.get("fair")
         if not (unique or limit or fair):
             return Prepared(template, args)
-        if fair and "fair" not in self.chosen:  # `using()` gives the key itself, not a format.
+        formats = _key_formats(effective)
+        if "fair" in self.chosen:  # `using()` gives the key itself, not a format.
+            formats.pop("fair", None)
+        keys.refuse_doubt(formats.values(), self.arguments, args)
+        if fair and "fair" in formats:
             fair = keys.format_key(fair, self.arguments, args, template.meta)
         unique_key = None
         if isinstance(unique, Debounce) and unique.key:
@@ -286,6 +289,12 @@ class Worker(Generic[P, R]):
         return default_backoff(attempt)
 
 
+def _key_formats(given: Mapping[str, Any]) -> dict[str, str]:
+    """The key formats among these options, by option."""
+    formats = {name: getattr(given.get(name), "key", None) for name in ("limit", "unique")}
+    return {name: key for name, key in (formats | {"fair": given.get("fair")}).items() if key}
+
+
 def default_backoff(attempt: int) -> float:
     """Seconds: 20, 50, 100 and so on, and up to 30 more so that failures do not retry together."""
     return min(attempt**2 * 10 + 10 + random.uniform(0, 30), validation.LONGEST)
@@ -310,3 +319,31 @@ def worker(function: Any = None, /, **declared: Unpack[Declaration]) -> Any:
         return declared_worker
 
     return declare if function is None else declare(function)
+
+
+# For a worker that is given by name, with its arguments as a dict
+
+
+def resolve(worker: Worker[..., Any] | str) -> Worker[..., Any]:
+    if isinstance(worker, Worker):
+        return worker
+    return (isinstance(worker, str) and registry.find(worker)) or registry.get(worker)
+
+
+def enqueue(
+    worker: Worker[..., Any] | str,
+    args: Mapping[str, Any] | None = None,
+    **given: Unpack[JobOptions],
+) -> "models.Job":
+    """Enqueue a job for a worker or its name, with arguments by parameter name."""
+    named = validation.clean({"args": args}, {"args": validation.mapping}, "option").get("args", {})
+    found = resolve(worker)
+    return enqueue_one((found.using(**given) if given else found).prepare_named(named))
+
+
+async def aenqueue(
+    worker: Worker[..., Any] | str,
+    args: Mapping[str, Any] | None = None,
+    **given: Unpack[JobOptions],
+) -> "models.Job":
+    return await sync_to_async(enqueue)(worker, args, **given)

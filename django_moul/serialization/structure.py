@@ -113,6 +113,7 @@ def compare(sent: Any, arrived: Any) -> None:
     fields = fields_of(sent) if type(sent) is type(arrived) else None
     if fields is not None:
         compare(fields, fields_of(arrived))
+        _compare_private(sent, arrived)
     elif _are_sequences(sent, arrived) and len(sent) == len(arrived):
         for pair in zip(sent, arrived, strict=True):
             compare(*pair)
@@ -129,6 +130,17 @@ def compare(sent: Any, arrived: Any) -> None:
             f"holds {reprlib.repr(sent)}, which would arrive as {reprlib.repr(arrived)}; "
             "annotate the type that you pass, or pass the type that you annotate"
         )
+
+
+def _compare_private(sent: Any, arrived: Any) -> None:
+    """JSON leaves out a pydantic model's private attributes, so they arrive as a new model's."""
+    fresh = getattr(arrived, "__pydantic_private__", None) or {}
+    for name, value in (getattr(sent, "__pydantic_private__", None) or {}).items():
+        if name not in fresh or fresh[name] != value:
+            raise ValueError(
+                f"holds a {type(sent).__name__} whose private attribute {name} would be lost; "
+                "make it a field"
+            )
 
 
 def _are_sequences(*values: object) -> bool:

@@ -3,9 +3,7 @@
 import hashlib
 import logging
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
-from string import Formatter
 from typing import NamedTuple
 
 from django_moul import conf, validation
@@ -27,19 +25,10 @@ _UNITS = {
 }
 _TEXT = validation.satisfying(lambda value: isinstance(value, str) and value, "text")
 
-
-def key_format(given: object) -> object:
-    """The check for a format string whose value tells jobs apart."""
-    with suppress(ValueError):
-        if any(name for _, name, _, _ in list(Formatter().parse(_TEXT(given)))):
-            return given
-    raise ValueError("must name an argument in braces, like '{account}'")
-
-
 _CHECKS = {
     "running": validation.integer(1, 10**6),
     "rate": _TEXT,
-    "key": key_format,
+    "key": validation.key_format,
     "group": _TEXT,
 }
 

@@ -171,9 +171,9 @@ def test_children_inherit_the_key_of_a_parent_that_runs_alone_after_a_crash(site
     ("fair", "message"),
     [
         ("{acount}", "Did you mean 'account'"),
-        ("account", "must name the argument in braces"),
-        ("{account", "fair must be a format string"),
-        (True, "fair must be a format string"),
+        ("account", "must name an argument in braces"),
+        ("{account", "must name an argument in braces"),
+        (True, "must name an argument in braces"),
     ],
 )
 def test_a_bad_key_is_refused_when_declared(fair, message):

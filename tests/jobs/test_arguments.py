@@ -148,6 +148,19 @@ def test_a_dict_subclass_that_reads_like_a_dict_arrives_plain_and_in_order():
         arrives(Any, ordered)
 
 
+def test_what_a_pydantic_model_holds_privately_is_never_lost():
+    class Cart(pydantic.BaseModel):
+        items: int
+        _coupon: str | None = None
+
+    cart = Cart(items=2)
+    assert arrives(Cart, cart) == cart
+    cart._coupon = "half price"
+    for annotation, value in [(Cart, cart), (list[Cart], [cart]), (Cart | Customer, cart)]:
+        with pytest.raises(InvalidJob, match="_coupon"):
+            arrives(annotation, value)
+
+
 def test_a_pydantic_model_is_a_result_and_a_steps_value():
     def look_up() -> Customer:
         return ADA

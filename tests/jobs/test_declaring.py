@@ -1,3 +1,4 @@
+import asyncio
 import functools
 import subprocess
 import sys
@@ -63,6 +64,20 @@ def generator():
     yield
 
 
+def undecorated(job):
+    yield
+
+
+def for_requests(get_response):
+    return get_response
+
+
+class ForRequests:
+    def __init__(self, inner): ...
+
+    def __call__(self, request): ...
+
+
 @pytest.mark.parametrize(
     ("function", "options", "why"),
     [
@@ -71,6 +86,11 @@ def generator():
         (coroutine, {"delay": 3}, "Unknown option 'delay'"),
         (coroutine, {"retry_on": "OSError"}, "retry_on must be"),
         (coroutine, {"backoff": 5}, "backoff must be a function"),
+        (coroutine, {"backoff": lambda: 5}, "backoff must be a function"),
+        (coroutine, {"backoff": lambda job, attempt: 5}, "backoff must be a function"),
+        (coroutine, {"backoff": lambda *, attempt: 5}, "backoff must be a function"),
+        (coroutine, {"backoff": asyncio.sleep}, "backoff must be a function"),
+        (coroutine, {"fair": "account"}, "fair must name an argument in braces"),
         (generator, {}, "is a generator"),
         ("mail", {}, "takes a function"),
     ],
@@ -84,7 +104,7 @@ def test_an_async_function_behind_a_sync_decorator_is_awaited(db):
     async def inner(n: int):
         return n + 1
 
-    job = worker(functools.wraps(inner)(lambda **named: inner(**named))).enqueue(1)
+    job = worker(functools.wraps(inner)(lambda **named: inner(**named))).enqueue(n=1)
     drain()
     assert job.get_result() == 2
 
@@ -101,6 +121,15 @@ def test_an_async_function_behind_a_sync_decorator_is_awaited(db):
         ({"IMPORTS": "shop.jobs"}, "IMPORTS must be a list"),
         ({"IMPORTS": ["tests.app.wrokers"]}, "no module is named 'tests.app.wrokers'"),
         ({"MIDDLEWARE": ["shop.nowhere"]}, "No module named 'shop'"),
+        ({"MIDDLEWARE": ["django.middleware.common.CommonMiddleware"]}, "for requests"),
+        ({"MIDDLEWARE": [f"{__name__}.ForRequests"]}, "for requests"),
+        ({"MIDDLEWARE": [f"{__name__}.for_requests"]}, "for requests"),
+        ({"MIDDLEWARE": [f"{__name__}.generator"]}, "must take the running job"),
+        ({"MIDDLEWARE": [f"{__name__}.undecorated"]}, "@contextmanager"),
+        ({"MIDDLEWARE": ["math.pi"]}, "must take the running job"),
+        ({"DEFAULTS": {"backoff": lambda: 5}}, "backoff must be a function"),
+        ({"DEFAULTS": {"fair": "account"}}, "in braces"),
+        ({"WORKERS": {"other.*": {"fair": "account"}}}, "in braces"),
         ({"API_WORKERS": ["SendEmail"]}, "unknown worker 'SendEmail'"),
         ([], "MOUL must be a dict"),
     ],

@@ -7,7 +7,8 @@ import pytest
 from asgiref.sync import sync_to_async
 from django.db import transaction
 
-from django_moul import InvalidJob, Limit, enqueue, worker
+from django_moul import Debounce, InvalidJob, Limit, enqueue, worker
+from django_moul.jobs import registry
 from django_moul.models import Job
 from django_moul.testing import drain
 
@@ -163,19 +164,67 @@ def test_a_job_makes_the_call_as_it_was_made(function, args, kwargs):
     assert job.get_result() == function(*args, **kwargs)
 
 
+def charge(gateway, order, account): ...
+
+
 @pytest.mark.parametrize("supply", [supplies_the_first, lambda each: named_partial(each, 99)])
 def test_arguments_keep_their_names_behind_a_decorator_that_supplies_one(supply):
-    def charge(gateway, order, account): ...
-
-    limited = worker(supply(charge), limit=Limit(running=1, key="{account}"))
-    job = limited.enqueue(7, "acme")
+    job = worker(supply(charge)).enqueue(7, "acme")
     assert Job.objects.get(args__order=7, args__account="acme") == job
 
 
 @pytest.mark.parametrize(
-    "decorator", [transaction.atomic, functools.cache, sync_to_async, PassesOn]
+    "option",
+    [
+        {"limit": Limit(running=1, key="{account}")},
+        {"unique": Debounce(5, key="{account}")},
+        {"fair": "{account}"},
+    ],
 )
-def test_a_decorator_that_passes_the_call_on_changes_nothing(decorator):
+def test_a_key_is_never_made_from_a_name_that_a_decorator_leaves_in_doubt(option):
+    keyed = worker(supplies_the_first(charge), **option)
+    with pytest.raises(InvalidJob, match="pass 'account' by keyword"):
+        keyed.enqueue(7, "acme")
+    keyed.enqueue(7, account="acme")
+    worker(named_partial(charge, 99), name="partial", **option).enqueue(7, "acme")
+    worker(PassesOn(charge), name="whole", **option).enqueue(99, 7, "acme")
+    assert Job.objects.filter(args__account="acme").count() == 3
+
+
+FAITHFUL = [lambda function: function, transaction.atomic, PassesOn, takes_its_own]
+
+
+@pytest.mark.parametrize("after", FAITHFUL)
+@pytest.mark.parametrize("before", FAITHFUL)
+def test_queued_jobs_outlive_a_change_of_decorators(before, after):
+    calls = [
+        (ship, (7, DAY), {}),
+        (ship, (7,), {"day": DAY}),
+        (ship_many, (7, DAY, DAY), {"sent": DAY}),
+    ]
+    for number, (function, args, kwargs) in enumerate(calls):
+        job = worker(before(function), name=f"old{number}").enqueue(*args, **kwargs)
+        del registry.workers[job.worker]
+        worker(after(function), name=job.worker)
+        drain()
+        assert job.get_result(0) == function(*args, **kwargs)
+
+
+@pytest.mark.parametrize("decorator", FAITHFUL)
+def test_a_list_of_arguments_runs_as_0_2_stored_it(decorator):
+    job = worker(decorator(ship_many)).enqueue(0)
+    Job.objects.update(args={"order": 7, "*1": "2030-01-31", "*": ["order", "*1"]})
+    drain()
+    assert job.get_result(0) == ship_many(7, DAY)
+
+
+def test_a_list_of_arguments_keeps_its_name():
+    job = worker(PassesOn(ship_many)).enqueue(7, DAY)
+    assert job.args == {"order": 7, "days": ["2030-01-31"], "*": ["order"]}
+
+
+@pytest.mark.parametrize("decorator", [transaction.atomic, functools.cache, sync_to_async])
+def test_a_decorator_that_is_known_to_pass_the_call_on_changes_nothing(decorator):
     declared = worker(decorator(ship))
     assert declared.enqueue(7, DAY).args == {"order": 7, "day": "2030-01-31"}
     with pytest.raises(InvalidJob, match="needs the argument 'day'"):
