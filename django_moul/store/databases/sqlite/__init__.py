@@ -1,4 +1,10 @@
-"""SQLite, where the site and the nodes share one file and its one write lock."""
+"""SQLite, where the site and the nodes share one file and its one write lock.
+
+- `aliases.py` sets up the project's connections, so that its code works beside a worker.
+- `driver.py` is the connection and cursor that they get.
+- `write_lock.py` puts the writers in order.
+- `checkpoint.py` keeps the write-ahead log short.
+"""
 
 import sqlite3
 import time

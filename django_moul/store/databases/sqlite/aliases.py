@@ -44,7 +44,7 @@ def _with_our_driver(get_new_connection: Method) -> Method:
 def set_up(connection: Any) -> None:
     """Adjust a wrapper that has just connected, perhaps to a connection that a job has left."""
     if _begins_immediate(connection):
-        connection.transaction_mode = "IMMEDIATE"
+        connection.transaction_mode = getattr(connection, "moul_transaction_mode", "IMMEDIATE")
     opened = connection.connection
     if isinstance(opened, driver.Connection):
         if opened.is_set_up:
@@ -120,7 +120,9 @@ def _atomic_view(view: View, make_atomic: Callable[[View], View]) -> View:
 
     def begin_as(mode: str | None) -> None:
         for alias in ours:
-            connections[alias].transaction_mode = mode  # type: ignore[attr-defined]
+            connection: Any = connections[alias]
+            connection.transaction_mode = mode
+            connection.moul_transaction_mode = mode  # Django sets the first anew if it connects.
 
     @wraps(view)
     def inside_transaction(*args: Any, **kwargs: Any) -> Any:
@@ -133,8 +135,6 @@ def _atomic_view(view: View, make_atomic: Callable[[View], View]) -> View:
     def outside_transaction(request: HttpRequest, /, *args: Any, **kwargs: Any) -> Any:
         if request.method not in SAFE_METHODS:
             return atomic_view(request, *args, **kwargs)
-        for alias in ours:
-            connections[alias].ensure_connection()  # Connecting would set the mode again.
         begin_as(None)
         try:
             return atomic_view(request, *args, **kwargs)

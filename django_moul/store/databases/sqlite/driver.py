@@ -8,18 +8,21 @@ They do two things before a statement that needs the write lock:
 - They join the queue for the lock that `write_lock.py` describes.
 """
 
+import pickle
 import re
 import sqlite3
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
-from typing import Any, Self
+from typing import IO, Any, Self
 from weakref import WeakSet
 
 from django_moul.store.databases.sqlite import write_lock
-from django_moul.store.databases.sqlite.unread import UnreadRows
 
+CHUNK_ROWS = 2000
 DRIVER_TIMEOUT_SECONDS = 5
 AT_ONCE_SECONDS = 0.1  # A write that is refused sooner than this did not wait for the lock.
 
@@ -148,7 +151,7 @@ class Cursor(sqlite3.Cursor):
 
     def finish_reading(self) -> None:
         self.connection.readers.discard(self)
-        self._unread = iter(UnreadRows(self))
+        self._unread = iter(_UnreadRows(self))
 
     def close(self) -> None:
         self.connection.readers.discard(self)
@@ -170,6 +173,45 @@ class Cursor(sqlite3.Cursor):
     def fetchall(self) -> list[Any]:
         self.connection.readers.discard(self)
         return super().fetchall() if self._unread is None else list(self._unread)
+
+
+class _UnreadRows:
+    """The rest of a cursor's rows. All but a chunk go to a file, since they may be millions."""
+
+    def __init__(self, cursor: sqlite3.Cursor) -> None:
+        self._chunks: list[list[Any] | int] = []  # Rows, or where in the file they are.
+        self._file: IO[bytes] | None = None
+        self._error: Exception | None = None
+        try:
+            while rows := sqlite3.Cursor.fetchmany(cursor, CHUNK_ROWS):
+                self._chunks.append(self._set_aside(rows) if self._chunks else rows)
+        except Exception as error:  # It belongs to the reader, not to the write that brought us.
+            self._error = error
+
+    def __iter__(self) -> Iterator[Any]:
+        for chunk in self._chunks:
+            if isinstance(chunk, list):
+                yield from chunk
+            else:
+                assert self._file
+                self._file.seek(chunk)
+                yield from pickle.load(self._file)
+        if self._error:
+            raise self._error
+
+    def __del__(self) -> None:
+        if self._file:
+            with suppress(OSError):
+                self._file.close()
+
+    def _set_aside(self, rows: list[Any]) -> list[Any] | int:
+        try:
+            pickled = pickle.dumps(rows)
+            self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            offset = self._file.tell()
+            return offset if self._file.write(pickled) == len(pickled) else rows
+        except Exception:  # With no room on disk, or values that do not pickle, memory must do.
+            return rows
 
 
 def can_extend(factory: object) -> bool:
