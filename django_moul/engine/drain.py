@@ -60,7 +60,6 @@ def drain(*, queues: Collection[str] = (), raise_errors: bool = True, advance: D
     """
     if _is_draining.get():  # An eager job has enqueued another, which the outer call will reach.
         return 0
-    job_logging.install()
     db = database()
     db.clock = time.time  # type: ignore[method-assign]  # Rates follow a frozen clock too.
     served = [queues] if isinstance(queues, str) else queues
@@ -98,7 +97,8 @@ def _run_due(db: Database, served: Collection[str], raise_errors: bool) -> int:
     count = 0
     cycle = Cycle(NODE, _Workers(), served)
     while attempt := _claim_next(db, cycle) or _claim_partial_batch(db, cycle, served):
-        outcome = Context().run(_run, attempt)
+        with job_logging.marking():
+            outcome = Context().run(_run, attempt)
         count += len(members([attempt.claim]))
         with db.transaction():
             record_outcomes(db, [outcome])

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
-from functools import cache, partial
+from functools import partial
 
 from django.core.exceptions import SynchronousOnlyOperation
 
@@ -20,13 +20,6 @@ from django_moul.patches import Method
 
 # Shows handlers' records from INFO up, or from its own level if that is higher.
 _console: logging.Handler | None = None
-
-
-@cache
-def install() -> AbstractContextManager[None]:
-    block = marking()
-    block.__enter__()
-    return block
 
 
 def marking() -> AbstractContextManager[None]:
