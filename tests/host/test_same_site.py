@@ -58,9 +58,9 @@ def run_jobs_on(site, database):
 def test_jobs_run_in_a_sqlcipher_file_which_stays_encrypted(site, tmp_path):
     run_jobs_on(site, {"ENGINE": "tests.host.cipher", "NAME": str(tmp_path / "db")})
     assert b"a secret" not in (tmp_path / "db").read_bytes()
-    with closing(sqlite3.connect(tmp_path / "db")) as plain:
-        with pytest.raises(sqlite3.DatabaseError, match="not a database"):
-            plain.execute("SELECT * FROM moul_job")
+    refused = pytest.raises(sqlite3.DatabaseError, match="not a database")
+    with closing(sqlite3.connect(tmp_path / "db")) as plain, refused:
+        plain.execute("SELECT * FROM moul_job")
 
 
 @pytest.mark.on("sqlite")
