@@ -6,8 +6,7 @@ through the table a stretch at a time, and says where it stopped, so that the ca
 
 import re
 import time
-from collections.abc import Callable, Iterator
-from itertools import count
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from django.db.models import BigIntegerField, ExpressionWrapper, F, Q
@@ -104,34 +103,43 @@ def _walk(filters: Filters, search: Search, before: Position | None) -> Iterator
 
 def _candidates(filters: Filters, search: Search, before: Position | None) -> Iterator[_Candidates]:
     jobs = search.narrow(filters.jobs_in_any_state())
+    in_states = _in_states(jobs, filters)
     if search.is_by_id:
-        yield _from_table(jobs, filters, before)
+        yield from _all_at_once([in_states], before)
         return
+    began = time.monotonic()
+    found, before = _from_stretch(in_states, before, FIRST_STRETCH)
+    seconds_per_job = (time.monotonic() - began) / FIRST_STRETCH
+    yield found, before
+    if not before:
+        return
+    if len(found) < MAX_CANDIDATES and _indexes_hold_few(filters):
+        yield from _all_at_once([jobs.filter(state=state) for state in filters.states], before)
+    elif len(found) < RARE and search.is_plain_text and _can_scan(before, seconds_per_job):
+        yield from _all_at_once([in_states], before)
+    else:
+        yield from _by_stretches(in_states, before)
+
+
+def _by_stretches(jobs: JobQuerySet, before: Position | None) -> Iterator[_Candidates]:
     size = FIRST_STRETCH
-    shortcut: Callable[[JobQuerySet, Filters, Position | None], _Candidates] | None = None
-    for turn in count():
+    while before:
         began = time.monotonic()
-        if shortcut:
-            found, before = shortcut(jobs, filters, before)
-        else:
-            found, before = _from_stretch(jobs, filters, before, size)
-        seconds = time.monotonic() - began
+        found, before = _from_stretch(jobs, before, size)
+        if time.monotonic() - began < STRETCH_SECONDS:
+            size = min(2 * size, LONGEST_STRETCH)
+        yield found, before
+
+
+def _all_at_once(parts: list[JobQuerySet], before: Position | None) -> Iterator[_Candidates]:
+    """Sort the jobs of any age. Where few match, that is quicker than a walk by age."""
+    while True:
+        found = [job for part in parts for job in _newest(part, before, "unindexed_sequence")]
+        found = sorted(found, reverse=True)[:MAX_CANDIDATES]
+        before = found[-1] if len(found) == MAX_CANDIDATES else None
         yield found, before
         if not before:
             return
-        if turn == 0 and len(found) < MAX_CANDIDATES:
-            if _indexes_hold_few(filters):
-                shortcut = _from_indexes
-            elif len(found) < RARE and search.is_plain_text and _can_scan(before, seconds / size):
-                shortcut = _from_table
-        if seconds < STRETCH_SECONDS:
-            size = min(2 * size, LONGEST_STRETCH)
-
-
-def _from_table(jobs: JobQuerySet, filters: Filters, before: Position | None) -> _Candidates:
-    """The next candidates of any age. A scan in the table's own order beats a walk by age."""
-    found = _newest(_in_states(jobs, filters), before, "unindexed_sequence")
-    return found, found[-1] if len(found) == MAX_CANDIDATES else None
 
 
 def _can_scan(before: Position, seconds_per_job: float) -> bool:
@@ -142,26 +150,15 @@ def _can_scan(before: Position, seconds_per_job: float) -> bool:
     return not older.values_list("sequence")[MAX_SCANNED : MAX_SCANNED + 1]
 
 
-def _from_stretch(
-    jobs: JobQuerySet, filters: Filters, before: Position | None, size: int
-) -> _Candidates:
+def _from_stretch(jobs: JobQuerySet, before: Position | None, size: int) -> _Candidates:
     """The candidates among the next `size` jobs, and the place reached."""
     older = Job.objects.filter(sequence__lt=before.sequence) if before else Job.objects.all()
     last = older.order_by("-sequence").values_list("sequence", flat=True)[size - 1 : size].first()
     stretch = jobs if last is None else jobs.filter(sequence__gte=last)
-    found = _newest(_in_states(stretch, filters), before, "sequence")
+    found = _newest(stretch, before, "sequence")
     if len(found) == MAX_CANDIDATES:
         return found, found[-1]
     return found, None if last is None else Position(last, "")
-
-
-def _from_indexes(jobs: JobQuerySet, filters: Filters, before: Position | None) -> _Candidates:
-    """The next candidates of any age, read through each state's own index."""
-    found = []
-    for state in filters.states:
-        found += _newest(jobs.filter(state=state), before, "unindexed_sequence")
-    found = sorted(found, reverse=True)[:MAX_CANDIDATES]
-    return found, found[-1] if len(found) == MAX_CANDIDATES else None
 
 
 def _in_states(jobs: JobQuerySet, filters: Filters) -> JobQuerySet:
