@@ -198,10 +198,6 @@ class Database:
         """A block whose reads keep to index order, however stale the planner's statistics."""
         return nullcontext()
 
-    def without_waiting(self) -> AbstractContextManager[None]:
-        """A block of writes whose counts nobody needs, so they may be sent with what follows."""
-        return nullcontext()
-
     def afterwards(self, callback: Callable[[], object]) -> None:
         """Call this when the current `transaction` block has ended well."""
         assert self._afterwards is not None
