@@ -63,4 +63,9 @@ class Migration(migrations.Migration):
                 help_text="What that job was asked to do.", max_length=32, null=True
             ),
         ),
+        migrations.AlterField(
+            model_name="total",
+            name="run_histogram",
+            field=django_moul.fields.JSONTextField(help_text="See `store.totals`.", null=True),
+        ),
     ]

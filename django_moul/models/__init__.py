@@ -32,17 +32,22 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from django_moul.models.flow import Event, Subscription, Wait
     from django_moul.models.internal import (
         DeadNode,
         Dependency,
+        Event,
         Lock,
+        LogLine,
         Node,
         Pause,
         RateUse,
         Recheck,
+        Selection,
         Step,
+        Submission,
+        Subscription,
         Total,
+        Wait,
     )
     from django_moul.models.job import (
         DeadLetter,
@@ -53,26 +58,15 @@ if TYPE_CHECKING:
         State,
         alias,
     )
-    from django_moul.models.log import LogLine
     from django_moul.models.long_arguments import LongArguments
     from django_moul.models.mail import MailPiece
     from django_moul.models.schedule import Schedule
-    from django_moul.models.submission import Selection, Submission
 else:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        for module in (
-            "job",
-            "internal",
-            "flow",
-            "log",
-            "long_arguments",
-            "mail",
-            "schedule",
-            "submission",
-        ):
+        for module in ("job", "internal", "long_arguments", "mail", "schedule"):
             found = vars(import_module(f"{__name__}.{module}"))
             globals().update({name: found[name] for name in __all__ if name in found})
         return globals()[name]

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from django.db import connections, models
 
-from django_moul.fields import JSONTextField, MomentField, NameField, PartialIndex
+from django_moul.fields import AnyTextField, JSONTextField, MomentField, NameField, PartialIndex
 from django_moul.models.job import Job, Manager, alias
 
 M = TypeVar("M", bound=models.Model)
@@ -195,7 +195,7 @@ class Total(Internal):
     failed = models.BigIntegerField()
     run_seconds = models.FloatField()
     wait_seconds = models.FloatField()
-    run_histogram = JSONTextField(null=True, help_text="See `store.histograms`.")
+    run_histogram = JSONTextField(null=True, help_text="See `store.totals`.")
     wait_histogram = JSONTextField(null=True)
 
     class Meta(Internal.Meta):
@@ -203,3 +203,102 @@ class Total(Internal):
         constraints = [
             models.UniqueConstraint(name="moul_total_once", fields=["minute", "queue", "worker"])
         ]
+
+
+class Wait(Internal):
+    """A sleep, or a wait for an event or for children, that a job has reached.
+
+    It is over once its answer is stored, as the job's `Step` of the same name.
+    """
+
+    job = models.ForeignKey(
+        Job, models.CASCADE, related_name="waits", db_index=False, db_constraint=False
+    )
+    name = NameField(max_length=190)
+    kind = NameField(max_length=8, help_text="sleep, event or children")
+    started_at = MomentField()
+    deadline = MomentField(null=True)
+    children = models.IntegerField(null=True, help_text="How many it enqueued.")
+    event_id = models.BigIntegerField(null=True, help_text="The event that it took.")
+    scope = NameField(max_length=190, null=True)
+    event_names = JSONTextField(default=list)
+
+    class Meta(Internal.Meta):
+        db_table = "moul_wait"
+        constraints = [models.UniqueConstraint(name="moul_wait_once", fields=["job", "name"])]
+        indexes = [models.Index(name="moul_events_taken", fields=["job", "event_id"])]
+
+
+class Event(Internal):
+    """What `emit` stored. Each job that waits for its name may take it once."""
+
+    topic = NameField(max_length=32, help_text="A digest of its scope and name.")
+    scope = NameField(max_length=190)
+    name = NameField(max_length=190)
+    unique_key = NameField(max_length=32, null=True, help_text="A digest of its scope and id.")
+    emitted_at = MomentField()
+    value = JSONTextField(null=True)
+
+    class Meta(Internal.Meta):
+        db_table = "moul_event"
+        constraints = [models.UniqueConstraint(name="moul_event_once", fields=["unique_key"])]
+        indexes = [models.Index(name="moul_events_of", fields=["topic", "emitted_at", "id"])]
+
+
+class Subscription(Internal):
+    """A waiting job is to be woken by an event of this topic, or at the deadline."""
+
+    job = models.ForeignKey(
+        Job, models.CASCADE, related_name="subscriptions", db_index=False, db_constraint=False
+    )
+    topic = NameField(max_length=32)
+    since = MomentField(help_text="Earlier events were too old when the wait began.")
+    deadline = MomentField(null=True)
+
+    class Meta(Internal.Meta):
+        db_table = "moul_subscription"
+        indexes = [
+            models.Index(name="moul_subscriptions_of", fields=["job"]),
+            models.Index(name="moul_subscribers_to", fields=["topic"]),
+        ]
+
+
+class LogLine(Internal):
+    job = models.ForeignKey(
+        Job, models.CASCADE, related_name="log_lines", db_index=False, db_constraint=False
+    )
+    claim = models.BigIntegerField(help_text="Tells apart runs that have one attempt number.")
+    number = models.BigIntegerField(help_text="Its place in that run, from 1.")
+    attempt = models.IntegerField()
+    at = MomentField()
+    level = NameField(max_length=20)
+    logger = NameField(max_length=190)
+    message = AnyTextField()
+
+    class Meta(Internal.Meta):
+        db_table = "moul_log_line"
+        constraints = [
+            models.UniqueConstraint(name="moul_log_line_once", fields=["job", "claim", "number"])
+        ]
+
+
+class Submission(Internal):
+    """A form that has been sent, so that sending it again repeats its answer and not its action."""
+
+    id = NameField(primary_key=True, max_length=64)
+    created_at = MomentField()
+    report = JSONTextField(null=True, help_text="Empty until its action has ended.")
+
+    class Meta(Internal.Meta):
+        db_table = "moul_submission"
+
+
+class Selection(Internal):
+    """A batch of the jobs that a confirmation page counted, which are all that it may act on."""
+
+    token = NameField(max_length=32, db_index=True)
+    created_at = MomentField()
+    ids = JSONTextField()
+
+    class Meta(Internal.Meta):
+        db_table = "moul_selection"
