@@ -25,7 +25,7 @@ _EXECUTING = "moul_job @index(moul_executing) WHERE state = 'executing'"
 
 class Lease(NamedTuple):
     ends: float  # In seconds since 1970, on the database's clock.
-    length: float | None  # In seconds. A node of version 0.1.0 does not give it.
+    length: float | None  # In seconds. It is unknown for a node that has no row.
 
 
 NO_LEASE = Lease(0, None)
