@@ -50,7 +50,8 @@ def sqlite(name, engine="django.db.backends.sqlite3", **options):
 
 
 def usual_site(server):
-    return {"DATABASES": {"default": server or sqlite("site"), "other": sqlite("other")}}
+    databases = {"default": server or sqlite("site"), "other": sqlite("other")}
+    return {"DATABASES": databases, "TIME_ZONE": "UTC"}
 
 
 def awkward_site(server):
@@ -158,7 +159,8 @@ class Visitor:
             cursor.execute(self.random.choice(statements))
             if not cursor.description:
                 return cursor.rowcount
-            rows = [cursor.fetchone(), cursor.fetchmany(2), *islice(cursor, 1), cursor.fetchall()]
+            loop = iter(cursor)  # Once nothing refers to it, it closes the cursor.
+            rows = [cursor.fetchone(), cursor.fetchmany(2), *islice(loop, 1), cursor.fetchall()]
             return rows, cursor.fetchone(), cursor.rowcount, cursor.description[0][0]
 
     def run_many(self, alias):
