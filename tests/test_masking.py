@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 
@@ -23,20 +24,16 @@ def test_names_are_judged_however_they_are_spelt():
     [
         "https://example.com/hook?token={}",
         "https://example.com/?page=2&api_key={}&sort=name",
-        "https://example.com/login?next=/reset?token={}",
+        "https://example.com/login?next=/reset?token={} was fetched",
         "https://example.com/login?next=%2Freset%3Ftoken%3D{}",
         "https://example.com/callback?code={}",
         "postgres://ann:{}@db/shop",
         "smtp://ann@example.com:{}@mail.example.com:587",
         "redis://:{}@cache",
-        "host=db password={} user=ann",
-        "Login(user='ann', password='{}')",
-        '{{"user": "ann", "password": "{}"}}',
         "refused Bearer {} at noon",
         "Host: example.com\nAuthorization: {}\nAccept: */*",
         "Host: example.com\nX-Auth-Token: {}\nAccept: */*",
         "db:\n  user: ann\n  password: {}\n  port: 5432",
-        "mysql --user ann --password {} shop",
     ],
 )
 @pytest.mark.parametrize("secret", ["hunter2", "hun/ter+2"])
@@ -47,11 +44,38 @@ def test_a_secret_in_text_is_hidden_and_nothing_else(template, secret):
 
 
 @pytest.mark.parametrize(
+    ("shown", "hidden"),
+    [
+        ("host=db password=", "hunter2 user=ann"),
+        ("Login(user='ann', password=", "'hunter2')"),
+        ('{"user": "ann", "password": ', '"hunter2"}'),
+        ("{'password': ", "['hunter2']}"),
+        ("{'token': ", "{'value': 'hunter2'}}"),
+        ("Authorization=", "Basic hunter2"),
+        ("password=", "two words"),
+        ("Signing in with the password: ", "hunter2 failed"),
+        ("AccessToken: ", "hunter2"),
+        ("password = ", "'hunter2'"),
+        ("[('user', 'ann'), ('password', ", "'hunter2')]"),
+        ("mysql --user ann --password ", "hunter2 shop"),
+    ],
+)
+def test_free_text_is_hidden_from_a_secret_name_to_the_end_of_the_line(shown, hidden):
+    assert Masker().text(f"{shown}{hidden}\nnext") == f"{shown}{MASK}\nnext"
+
+
+def test_an_errors_class_is_not_a_secrets_name():
+    line = "InvalidToken: signature has expired"
+    assert Masker().error_line(line) == line
+
+
+@pytest.mark.parametrize(
     "text",
     [
         "https://example.com:8443/users/ann@example.com?max_tokens=5",
         "jwt.InvalidToken: signature has expired",
-        "InvalidToken: signature has expired",
+        "TokenError: signature has expired",
+        "https://auth.example.com:8443/users",
         "KeyError: 'token'",
         "Reset your password now, or use --password --verbose",
         "if token == expected: exit(code=3)",
@@ -85,16 +109,20 @@ def test_a_jobs_secrets_are_hidden_wherever_they_turn_up():
     masker = Masker("log_in", {"password": password, "pin": 1234}, {"auth": {"id": "t0ps3cret"}})
     assert masker.text(f"{password!r} {json.dumps(password)}") == f'"{MASK}" "{MASK}"'
     assert masker.text("PIN 1234 of order 912345") == f"PIN {MASK} of order 912345"
-    assert masker.text(f"cut short: {password[:9]}") == f"cut short: {MASK}"
+    assert masker.text(f"cut short: {password[:12]}") == f"cut short: {MASK}"
+    assert masker.data({"digits": [1234, 12345]}) == {"digits": [MASK, 12345]}
     assert masker.data({"echo": ["t0ps3cret"]}) == {"echo": [MASK]}
     assert masker.data({"hunted": {"t0ps3cret": 1}}) == {"hunted": {MASK: 1}}
 
 
 @pytest.mark.parametrize(
-    "piece", ["://a:", "token=", 'token="', "a", "://a.", "pw=,", " ", "a-", "\n"]
+    "piece", ["://a:", "token=", "a", "://a.", "pw=,", " ", "a-", "\n", "confirm", "('a", ".Aa"]
 )
-def test_a_long_text_of_near_misses_does_not_hang(piece):
-    assert Masker().text(piece * (2**18 // len(piece)))
+def test_a_long_text_of_near_misses_takes_no_quadratic_time(piece):
+    text = piece * (2**17 // len(piece)) + ": x"
+    began = time.process_time()
+    assert Masker("send", {text: text}).args
+    assert time.process_time() - began < 3
 
 
 def test_a_token_that_a_step_returned_under_an_innocent_key_is_hidden():

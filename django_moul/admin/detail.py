@@ -9,7 +9,7 @@ from django.db.models import Q, QuerySet
 from django_moul.admin import bulk, display, flows, graph
 from django_moul.masking import Masker
 from django_moul.models import Dependency, Job, LogLine, Pause
-from django_moul.store import batches, logs, maskers, timeline
+from django_moul.store import batches, logs, masked, timeline
 from django_moul.store.timeline import Entry
 
 MAX_SHOWN = 50  # Of its steps, and of each kind of relative.
@@ -34,10 +34,10 @@ _LEVEL_TONES = {"WARNING": "retryable", "ERROR": "discarded", "CRITICAL": "disca
 def context(job: Job) -> dict[str, Any]:
     entries = timeline.timeline(job, MAX_SHOWN)
     wait = next((entry for entry in entries if not entry.finished_at), None)
-    masker = maskers.of_job(job)
+    masker = masked.masker_of(job)
     data = {
         "Arguments": masker.named_args,
-        "Result": masker.data(job.result),
+        "Result": masker.returned(job.result),
         "Meta": masker.data(job.meta) or None,
     }
     pauses = Pause.objects.filter(Q(worker=None) | Q(worker=job.worker), queue=job.queue)

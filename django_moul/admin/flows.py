@@ -13,7 +13,7 @@ from django_moul.admin.base import Report
 from django_moul.jobs.events import emit_in
 from django_moul.masking import Masker
 from django_moul.models import Job
-from django_moul.store import actions, maskers, timeline
+from django_moul.store import actions, masked, timeline
 from django_moul.store.timeline import Entry
 from django_moul.store.transitions import Row
 
@@ -63,7 +63,9 @@ def _shown(entry: Entry, value: Any, masker: Masker) -> str | None:
         return "(too long to show)"
     if value is None:
         return None
-    return masking.MASK if masking.is_secret(entry.name) else display.one_line(masker.data(value))
+    return (
+        masking.MASK if masking.is_secret(entry.name) else display.one_line(masker.returned(value))
+    )
 
 
 def waiting(wait: Entry) -> str:
@@ -117,7 +119,7 @@ class EmitForm(forms.Form):
         super().__init__(data, initial={"event": 0} if len(wait.event_names) == 1 else None)
         self._wait = wait
         self.key = key(job, wait)
-        self._shown_names = wait.masked(maskers.of_job(job)).event_names
+        self._shown_names = wait.masked(masked.masker_of(job)).event_names
         self.fields["event"].choices = list(enumerate(self._shown_names))  # type: ignore[attr-defined]
 
     def clean_value(self) -> Any:

@@ -12,7 +12,7 @@ from django_moul import validation
 from django_moul.admin import display, flows
 from django_moul.jobs import registry
 from django_moul.models import Job, Total
-from django_moul.store import browse, filters, search, summaries, totals
+from django_moul.store import browse, filters, masked, search, totals
 from django_moul.store.browse import Position
 from django_moul.store.filters import Filters
 
@@ -61,7 +61,7 @@ class JobList:
         found = browse.find(
             query.filters, query.search, place.get("before"), wanted=PER_PAGE, count_to=COUNT_TO
         )
-        shown = summaries.of([match.id for match in found.matches[:PER_PAGE]])
+        shown = masked.summaries([match.id for match in found.matches[:PER_PAGE]])
         self.result_list = [summary.job for summary in shown]
         self.rows = [_row(summary) for summary in shown]
         self.count = len(found.matches)
@@ -97,7 +97,7 @@ def suggestions() -> dict[str, list[str]]:
     return {column: sorted(names)[:MAX_SUGGESTIONS] for column, names in found.items()}
 
 
-def _row(summary: summaries.Summary) -> dict[str, Any]:
+def _row(summary: masked.Summary) -> dict[str, Any]:
     job = summary.job
     return {
         "job": job,

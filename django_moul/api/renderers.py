@@ -14,7 +14,7 @@ from django_moul.api import permissions
 from django_moul.exceptions import DuplicateJob, InvalidJob, JobExecuting
 from django_moul.masking import Masker
 from django_moul.models import Job
-from django_moul.store import maskers, timeline
+from django_moul.store import masked, timeline
 
 TIMES = (
     "inserted_at",
@@ -42,14 +42,15 @@ def jobs(ids: list[str], request: Request) -> dict[str, dict[str, Any]]:
 def _all_shown(found: list[Job], request: Request) -> dict[str, dict[str, Any]]:
     """A user sees what the admin would show. Only the admin key reads secrets."""
     waits = timeline.current_waits(found)
-    masker_of = {} if permissions.has_key(request) else maskers.of_jobs(found)
+    masker_of = {} if permissions.has_key(request) else masked.maskers_of(found)
     return {job.id: _shown(job, waits.get(job.id), masker_of.get(job.id)) for job in found}
 
 
 def _shown(job: Job, wait: timeline.Entry | None, masker: Masker | None) -> dict[str, Any]:
     fields = {name: getattr(job, name) for name in FIELDS}
     if masker:
-        fields |= {name: masker.data(fields[name]) for name in ("meta", "result", "progress")}
+        fields |= {name: masker.data(fields[name]) for name in ("meta", "progress")}
+        fields["result"] = masker.returned(fields["result"])
         fields |= {"args": masker.args, "errors": masker.errors(job.errors)}
         wait = wait and wait.masked(masker)
     if wait:

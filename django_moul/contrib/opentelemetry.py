@@ -2,13 +2,14 @@
 attempt, named and described by its messaging conventions.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
+from django_moul.masking import Masker
 from django_moul.store.failures import Failure
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class _Tracing:
     def trace_send(self, sending: "Sending") -> Iterator[None]:
         name = f"send {sending.queue}" if sending.queue else "send"
         attributes = _attributes("send", sending.queue, sending.worker)
-        with tracer.start_as_current_span(name, None, SpanKind.PRODUCER, attributes) as span:
+        with _span(name, SpanKind.PRODUCER, attributes) as span:
             headers: dict[str, str] = {}
             propagate.inject(headers)
             if headers:
@@ -36,7 +37,7 @@ class _Tracing:
             try:
                 yield
             except Exception as error:
-                span.set_attribute("error.type", _type_name(error))
+                _record_failure(span, error, Masker())
                 raise
             if sending.worker:
                 span.set_attribute("messaging.message.id", sending.ids[0])
@@ -52,20 +53,13 @@ class _Tracing:
         attributes |= {"messaging.message.id": job.id, "django_moul.attempt": job.attempt}
         token = context.attach(sender)  # It also holds the sender's baggage.
         try:
-            # An exception need not be a failure: a job also snoozes and waits by raising one.
-            with tracer.start_as_current_span(
-                f"process {job.queue}",
-                kind=SpanKind.CONSUMER,
-                attributes=attributes,
-                links=[Link(sent_in)] if sent_in.is_valid else [],
-                record_exception=False,
-                set_status_on_exception=False,
-            ) as span:
+            links = [Link(sent_in)] if sent_in.is_valid else []
+            with _span(f"process {job.queue}", SpanKind.CONSUMER, attributes, links) as span:
                 try:
                     yield
                 finally:
                     if job.error is not None:
-                        _record_failure(span, job.error)
+                        _record_failure(span, job.error, job.masker)
         finally:
             context.detach(token)
 
@@ -81,15 +75,26 @@ def _attributes(operation: str, queue: str | None, worker: str | None) -> dict[s
     return attributes
 
 
-def _record_failure(span: Span, error: BaseException) -> None:
-    span.set_attribute("error.type", _type_name(error))
-    span.set_status(StatusCode.ERROR, Failure.of(error, "").line)
-    with suppress(Exception):  # The error's str() may fail, which must not replace the error.
-        span.record_exception(error)
+def _span(
+    name: str, kind: SpanKind, attributes: dict[str, str | int], links: Sequence[Link] = ()
+) -> AbstractContextManager[Span]:
+    """The SDK must not record exceptions: they hold secrets, and a job also waits by raising."""
+    return tracer.start_as_current_span(
+        name, None, kind, attributes, links, record_exception=False, set_status_on_exception=False
+    )
 
 
-def _type_name(error: BaseException) -> str:
-    return f"{type(error).__module__}.{type(error).__qualname__}".removeprefix("builtins.")
+def _record_failure(span: Span, error: BaseException, masker: Masker) -> None:
+    failure = Failure.of(error, None, masker)
+    kind = failure.exception.removeprefix("builtins.")
+    span.set_attribute("error.type", kind)
+    span.set_status(StatusCode.ERROR, masker.error_line(failure.line))
+    described = {
+        "exception.type": kind,
+        "exception.message": masker.text(failure.message),
+        "exception.stacktrace": masker.text(failure.traceback),
+    }
+    span.add_event("exception", described)
 
 
 middleware = _Tracing()

@@ -7,7 +7,7 @@ API, unless it has been told to stream.
 """
 
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -31,6 +31,7 @@ DJANGO_ORIGIN = "auto.http.django"
 PUBLISH = "queue.publish"
 FLUSH_SECONDS = 1
 TASK_LOGGERS = ("django.tasks", "django_tasks")
+FREE_TEXT = ("message", "logentry", "breadcrumbs", "extra")  # The parts of an event that have it.
 
 _INTERRUPTED = f"{JobInterrupted.__module__}.{JobInterrupted.__qualname__}"
 
@@ -80,9 +81,8 @@ class _Reporting:
 
     def report_lost(self, claim: Claim, error: BaseException, stack: str = "") -> None:
         """Send the event of a failure that no middleware saw, as when the job's process died."""
-        with _scope_of(claim):
-            _continue_trace(claim)
-            _send(claim, error, stack)
+        args, meta = serialization.loads(claim.args), serialization.loads(claim.meta)
+        _report_outside_attempt(claim, args, meta, error, stack)
 
     def flush(self) -> None:
         """Wait briefly for events to be sent, since a process that leaves abruptly loses them."""
@@ -117,8 +117,8 @@ def _traced(attempt: "Attempt") -> Iterator[None]:
     """
     entered = ExitStack()
     with attempt.contained("starting its Sentry span"):
-        entered.enter_context(_scope_of(attempt.claim))
-        span = entered.enter_context(_root_span(attempt.claim))
+        entered.enter_context(_scope_of(attempt.claim, lambda: attempt.masker))
+        span = entered.enter_context(_root_span(attempt.worker, attempt.meta))
         entered.callback(_describe_attempt, span, attempt)
     try:
         yield
@@ -146,17 +146,25 @@ def _report(attempt: "Attempt") -> None:
     for job in attempt.failed_jobs():
         assert job.error is not None
         with job.contained("telling Sentry of its failure"):
-            _send(job.claim, job.error, job.stack)
+            _send(job.worker, job.error, job.stack)
 
 
-def _send(claim: Claim, error: BaseException, stack: str) -> None:
+def _report_outside_attempt(
+    job: "Claim | Job", args: Any, meta: Any, error: BaseException, stack: str = ""
+) -> None:
+    with _scope_of(job, partial(Masker, job.worker, args, meta)):
+        _continue_trace(job.worker, meta)
+        _send(job.worker, error, stack)
+
+
+def _send(worker: str, error: BaseException, stack: str) -> None:
     """Send the event of a failed attempt. This runs the project's hooks."""
     options = {} if _major() >= 3 else {"client_options": _sdk().get_client().options}
     mechanism = {"type": "django_moul", "handled": False}
     event, hint = _sdk().utils.event_from_exception(error, mechanism=mechanism, **options)
     if error.__traceback__ is None:
         # A timeout or a crash has no frames to be grouped by, so all workers' would fall together.
-        event["fingerprint"] = [type(error).__name__, claim.worker]
+        event["fingerprint"] = [type(error).__name__, worker]
         if stack:
             event["extra"] = {"stack": stack}
     _sdk().capture_event(event, hint=hint)
@@ -174,57 +182,49 @@ def _report_interruption(job: "Job", **kwargs: object) -> None:
     # With a traceback, the handler raised it, and the attempt has had its event.
     if last["exception"] != _INTERRUPTED or last["traceback"]:
         return
-    claim = Claim(
-        token=0,
-        queue=job.queue,
-        id=job.id,
-        worker=job.worker,
-        args=serialization.dumps(job.args),
-        meta=serialization.dumps(job.meta),
-        attempt=job.attempt,
-        max_attempts=job.max_attempts,
-        timeout=None,
-        due=0,
-        expires=None,
-        unique_key=None,
-        gate=None,
-    )
-    _middleware().report_lost(claim, JobInterrupted(last["message"]))
+    _report_outside_attempt(job, job.args, job.meta, JobInterrupted(last["message"]))
 
 
 @contextmanager
-def _scope_of(claim: Claim) -> Iterator[None]:
+def _scope_of(job: "Claim | Job", get_masker: Callable[[], Masker]) -> Iterator[None]:
     with _sdk().isolation_scope() as scope:
         scope.clear_breadcrumbs()
-        scope.set_tag("moul.worker", claim.worker)
-        scope.set_tag("moul.queue", claim.queue)
-        scope.set_tag("moul.job_id", claim.id)
-        scope.set_tag("moul.attempt", str(claim.attempt))
-        scope.add_event_processor(partial(_add_job, claim))
+        scope.set_tag("moul.worker", job.worker)
+        scope.set_tag("moul.queue", job.queue)
+        scope.set_tag("moul.job_id", job.id)
+        scope.set_tag("moul.attempt", str(job.attempt))
+        scope.add_event_processor(partial(_add_job, job, get_masker))
         yield
 
 
-def _add_job(claim: Claim, event: Any, hint: Any) -> Any:
+def _add_job(job: "Claim | Job", get_masker: Callable[[], Masker], event: Any, hint: Any) -> Any:
     """Describe the job in an event, and take the job's secrets out of it."""
     if event.get("type"):  # Only errors and messages have no type.
         return event
-    args = serialization.loads(claim.args)
-    masker = Masker(claim.worker, args, serialization.loads(claim.meta))
-    job = {"id": claim.id, "attempt": claim.attempt, "max_attempts": claim.max_attempts}
-    hidden_names = set()
+    masker = get_masker()
+    described = {"id": job.id, "attempt": job.attempt, "max_attempts": job.max_attempts}
+    args = masker.args
     if _may_send_arguments():
-        job["args"] = masker.args
-    else:
-        hidden_names.update(args)
-    event.setdefault("contexts", {})["job"] = job
-    event.setdefault("transaction", claim.worker)
-    if isinstance(event.get("extra", {}).get("stack"), str):
-        event["extra"]["stack"] = masker.text(event["extra"]["stack"])
-    for exception in event.get("exception", {}).get("values", ()):
-        exception["value"] = masker.text(exception.get("value") or "")
-        for frame in (exception.get("stacktrace") or {}).get("frames", ()):
+        described["args"] = args
+    hidden_names = {name for name in args if "args" not in described or args[name] == MASK}
+    event.setdefault("contexts", {})["job"] = described
+    event.setdefault("transaction", job.worker)
+    if record := hint.get("log_record"):
+        # The parameters are left out, since only the message says which of them is a password.
+        event["logentry"] = {"message": str(record.msg), "formatted": record.getMessage()}
+    # These may hold any object, so they are first turned into the JSON that would be sent.
+    written = _sdk().serializer.serialize({key: event[key] for key in FREE_TEXT if key in event})
+    event.update({key: masker.data(written[key]) for key in FREE_TEXT if key in written})
+    for source in *_values(event, "exception"), *_values(event, "threads"):
+        if source.get("value"):
+            source["value"] = masker.text(source["value"])
+        for frame in (source.get("stacktrace") or {}).get("frames", ()):
             _hide_variables(frame, masker, hidden_names)
     return event
+
+
+def _values(event: Any, part: str) -> Any:
+    return event.get(part, {}).get("values", ())
 
 
 def _hide_variables(frame: dict[str, Any], masker: Masker, hidden_names: set[str]) -> None:
@@ -280,18 +280,18 @@ def _may_send_arguments() -> bool:
     return conf.settings().sentry_arguments or bool(options.get("send_default_pii"))
 
 
-def _continue_trace(claim: Claim) -> Any:
+def _continue_trace(worker: str, meta: dict[str, Any]) -> Any:
     """Join the job's trace, or begin a new one. Version 2 returns a transaction to be started."""
-    headers = serialization.loads(claim.meta).get(META_KEY)
+    headers = meta.get(META_KEY)
     if not isinstance(headers, dict):
         headers = {}
     if _is_streaming():
         return _spans().continue_trace(headers)
-    return _sdk().continue_trace(headers, "queue.process", claim.worker, "task")
+    return _sdk().continue_trace(headers, "queue.process", worker, "task")
 
 
-def _root_span(claim: Claim) -> Any:
-    transaction = _continue_trace(claim)
+def _root_span(worker: str, meta: dict[str, Any]) -> Any:
+    transaction = _continue_trace(worker, meta)
     if not _is_streaming():
         return _sdk().start_transaction(transaction)
     attributes = {
@@ -299,7 +299,7 @@ def _root_span(claim: Claim) -> Any:
         "sentry.origin": ORIGIN,
         "sentry.segment.name.source": "task",
     }
-    return _spans().start_span(name=claim.worker, attributes=attributes, parent_span=None)
+    return _spans().start_span(name=worker, attributes=attributes, parent_span=None)
 
 
 def _publish_span(name: str) -> Any:

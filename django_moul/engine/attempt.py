@@ -26,7 +26,7 @@ from django_moul.jobs import layers
 from django_moul.jobs.context import RunningJob
 from django_moul.jobs.worker import Worker, default_backoff
 from django_moul.models import Job
-from django_moul.store.failures import Failure, truncate_and_escape
+from django_moul.store.failures import Failure
 from django_moul.store.outcomes import Claim, Ending, Outcome, is_final
 
 logger = logging.getLogger("django_moul.jobs")
@@ -93,9 +93,7 @@ class Attempt(RunningJob):
         if not self.reported:
             return None
         done, total, message = self.reported
-        return serialization.dumps(
-            {"done": done, "total": total, "message": truncate_and_escape(message, 500)}
-        )
+        return serialization.dumps({"done": done, "total": total, "message": message})
 
     @property
     def log_level(self) -> float:
@@ -106,7 +104,7 @@ class Attempt(RunningJob):
     def keep_record(self, record: logging.LogRecord) -> None:
         # setdefault is atomic, and several of the handler's threads may be logging.
         buffer = self.log or vars(self).setdefault("log", LogBuffer())
-        buffer.add(record)
+        buffer.add(record, self.masker)
 
     # Each way to end gives the outcome, which the dispatcher will record.
 
@@ -119,14 +117,14 @@ class Attempt(RunningJob):
             return self._outcome(Ending.COMPLETED, result=serialization.lenient(value))
         except Exception as error:
             self.error = InvalidJob(f"The job completed, but its result {error}.")
-            return self._outcome(Ending.COMPLETED, failure=Failure.of(self.error))
+            return self._outcome(Ending.COMPLETED, failure=self._failure(self.error))
 
     def raised(self, error: BaseException) -> Outcome:
         self.exception = error
         if self.suspension:
             return self.stopped()
         if self.cancelled:
-            return self.stopped(Failure.of(error.__context__ or error).traceback)
+            return self.stopped(self._failure(error.__context__ or error).traceback)
         # Among the exceptions of a group, such as a TaskGroup's, the gravest decides.
         parts = _flatten(error)
         retries = [part for part in parts if isinstance(part, Retry)]
@@ -145,12 +143,16 @@ class Attempt(RunningJob):
         # The handler has asked for this retry, so `backoff` has no say.
         self.error = error if has_real_error else _cause_of(retry)
         self.has_chosen_delay = True
-        return self._outcome(Ending.FAILED, failure=Failure.of(self.error), delay=_delay_of(retry))
+        return self._outcome(
+            Ending.FAILED, failure=self._failure(self.error), delay=_delay_of(retry)
+        )
 
     def _discarded(self, discard: Discard, raised: BaseException) -> Outcome:
         outcome = self.failed(discard)
         if raised is not discard:  # The group's traceback also shows its other errors.
-            outcome.failure = replace(Failure.of(discard), traceback=Failure.of(raised).traceback)
+            outcome.failure = replace(
+                self._failure(discard), traceback=self._failure(raised).traceback
+            )
         return outcome
 
     def _may_retry(self, error: BaseException) -> bool:
@@ -178,13 +180,15 @@ class Attempt(RunningJob):
         self.has_chosen_delay = False
         is_excluded = trace is None and not self._may_retry(error)
         ending = Ending.DISCARDED if is_excluded or isinstance(error, Discard) else Ending.FAILED
-        return self._outcome(ending, failure=Failure.of(error, trace))
+        return self._outcome(ending, failure=self._failure(error, trace))
 
     def unfit(self, error: CannotRun) -> Outcome:
         """This node cannot run the job, perhaps because a deploy is under way."""
         self.error = error
         signature = self.handler.arguments.checksum if self.handler else None
-        return Outcome(self.claim, Ending.UNFIT, failure=Failure.of(error, ""), signature=signature)
+        return Outcome(
+            self.claim, Ending.UNFIT, failure=self._failure(error, ""), signature=signature
+        )
 
     def abandoned(self) -> Outcome:
         """The process is about to end, whatever the handler is doing. This needs a thread."""
@@ -222,6 +226,9 @@ class Attempt(RunningJob):
         self.exception = None
         self.error = None
 
+    def _failure(self, error: BaseException, trace: str | None = None) -> Failure:
+        return Failure.of(error, trace, self.masker)
+
     def _outcome(
         self,
         ending: Ending,
@@ -244,7 +251,7 @@ class Attempt(RunningJob):
         if not outcome.failure:
             return outcome
         with self.contained("logging", outcome.failure.line):
-            reporting.about(self.worker, partial(self._log, outcome.ending))
+            reporting.about(self.worker, partial(self._log, outcome.ending, outcome.failure))
         if outcome.ending is Ending.FAILED and not self.has_chosen_delay:
             assert self.handler
             outcome.delay = default_backoff(self.attempt)
@@ -267,18 +274,29 @@ class Attempt(RunningJob):
         # A job that has timed out is being cancelled, and its failure must still be reported.
         return await runtime.protect_from_cancel(partial(sync_to_async(self.report), outcome))
 
-    def _log(self, ending: Ending) -> None:
-        job = (self.worker, self.id)
-        extra = {"job_id": self.id, "worker": self.worker}
-        if ending is Ending.UNFIT:
-            logger.warning("%s %s was put back: %s", *job, self.error, extra=extra)
-        elif isinstance(self.error, Discard):
-            logger.warning("%s %s was discarded: %s", *job, self.error, extra=extra)
+    def _log(self, ending: Ending, failure: Failure) -> None:
+        level, error = logging.ERROR, self.error
+        if ending is Ending.UNFIT or isinstance(error, Discard):
+            level, error = logging.WARNING, None
+            verb = "put back" if ending is Ending.UNFIT else "discarded"
+            what = f"was {verb}: {self.masker.text(failure.message)}"
         elif ending is Ending.COMPLETED:
-            logger.error("%s %s could not store its result", *job, exc_info=self.error, extra=extra)
+            what = "could not store its result"
         else:
             what = f"failed on attempt {self.attempt} of {self.max_attempts}"
-            logger.error("%s %s %s", *job, what, exc_info=self.error, extra=extra)
+        if not logger.isEnabledFor(level):
+            return
+        args = (self.worker, self.id, what)
+        exc_info = None if error is None else (type(error), error, error.__traceback__)
+        extra = {"job_id": self.id, "worker": self.worker}
+        record = logger.makeRecord(
+            logger.name, level, __file__, 0, "%s %s %s", args, exc_info, extra=extra
+        )
+        if error is not None:
+            # A formatter prints this text, and so does not format the exception with its secrets.
+            trace = failure.traceback if error.__traceback__ else failure.line
+            record.exc_text = self.masker.text(trace.rstrip())
+        logger.handle(record)
 
     @contextmanager
     def contained(self, activity: str, subject: str = "") -> Iterator[None]:

@@ -15,6 +15,7 @@ from django_moul.exceptions import CannotRun, InvalidJob
 from django_moul.jobs.arguments import POSITIONAL
 from django_moul.jobs.batching import BatchItem
 from django_moul.jobs.worker import Worker
+from django_moul.masking import Masker
 from django_moul.store.outcomes import Claim, Ending, Outcome, members
 
 
@@ -45,7 +46,7 @@ class BatchAttempt(Attempt):
             try:
                 named = arguments.defaults | arguments.decode(job.args)
             except Exception as error:  # A dataclass's own checks may raise anything.
-                single = self._single(job)
+                single = _Member(job, self)
                 self._unfit.append(self._note(single, single.unfit(CannotRun(str(error)))))
             else:
                 named.pop(POSITIONAL, None)
@@ -96,19 +97,12 @@ class BatchAttempt(Attempt):
         return replace(super().failed(error, trace), ending=Ending.FAILED)
 
     def _part(self, job: Claim, value: object) -> Outcome:
-        single = self._single(job)
+        single = _Member(job, self)
         if isinstance(value, type) and issubclass(value, BaseException):
             value = value()  # As `raise` would. As a result, it would complete the job.
         if isinstance(value, BaseException):
             return self._note(single, single.raised(value))
         return self._note(single, single.returned(value))
-
-    def _single(self, job: Claim) -> Attempt:
-        """An attempt of one job, so that its ending follows the same rules as any other's."""
-        single = Attempt(replace(job, batched_with=None), self._worker)
-        single.started = self.started
-        single.waited = self.waited
-        return single
 
     def _note(self, single: Attempt, outcome: Outcome) -> Outcome:
         if outcome.failure:
@@ -128,7 +122,7 @@ class BatchAttempt(Attempt):
 
     def announce(self) -> None:
         for job in self._given:
-            self._single(job).announce()
+            _Member(job, self).announce()
 
     def report(self, outcome: Outcome) -> Outcome:
         if outcome.parts is None:
@@ -145,6 +139,21 @@ class BatchAttempt(Attempt):
     def close(self, outcome: Outcome) -> Outcome:
         self._failures.clear()
         return super().close(outcome)
+
+
+class _Member(Attempt):
+    """An attempt of one job of a batch, so that its ending follows the same rules as any other."""
+
+    def __init__(self, job: Claim, batch: BatchAttempt) -> None:
+        super().__init__(replace(job, batched_with=None), batch.handler)
+        self._batch = batch
+        self.started = batch.started
+        self.waited = batch.waited
+
+    @property
+    def masker(self) -> Masker:
+        """The handler saw every job of the batch, so this one's error may quote any of them."""
+        return self._batch.masker
 
 
 async def _do_nothing_async() -> None:

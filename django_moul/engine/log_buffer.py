@@ -8,7 +8,8 @@ import logging
 import threading
 from collections import deque
 
-from django_moul.store.failures import truncate_and_escape
+from django_moul.masking import Masker
+from django_moul.store.failures import storable, truncate_and_escape
 from django_moul.store.logs import MAX_LINES
 from django_moul.store.outcomes import Line
 
@@ -23,10 +24,10 @@ class LogBuffer:
         self._count = 0
         self._lock = threading.Lock()
 
-    def add(self, record: logging.LogRecord) -> None:
+    def add(self, record: logging.LogRecord, masker: Masker) -> None:
         level = truncate_and_escape(record.levelname, 100)[:20]
         logger = truncate_and_escape(record.name, 500)[:190]
-        message = truncate_and_escape(_text_of(record), MAX_LINE_CHARACTERS)
+        message = storable(_text_of(record), MAX_LINE_CHARACTERS, masker)
         with self._lock:
             self._count += 1
             self._lines.append(Line(self._count, record.created, level, logger, message))

@@ -19,15 +19,19 @@ from django_moul.jobs.enqueue import enqueue_many
 from django_moul.jobs.events import Event, check_names
 from django_moul.jobs.scope import current_scope
 from django_moul.jobs.step_log import StepLog, codec_of, decide_with_others, transaction_depth
+from django_moul.masking import Masker
 from django_moul.options import Duration
 from django_moul.serialization import Codec
 from django_moul.store import children, events, steps, transitions, waits
 from django_moul.store.databases import Database, database
+from django_moul.store.failures import storable
 from django_moul.store.insert import Prepared
-from django_moul.store.outcomes import Claim, Suspension
+from django_moul.store.outcomes import Claim, Suspension, members
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+MAX_PROGRESS_MESSAGE = 500  # Characters.
 
 CURRENT: ContextVar["RunningJob"] = ContextVar("django_moul.job")
 
@@ -62,6 +66,7 @@ class RunningJob:
     outer_depths: Mapping[str, int] = {}
     _meta: dict[str, Any] | None = None
     _step_log: StepLog | None = None
+    _masker: Masker | None = None
 
     def __init__(self, claim: Claim) -> None:
         self.claim = claim
@@ -93,14 +98,33 @@ class RunningJob:
         return self._meta
 
     @property
+    def masker(self) -> Masker:
+        """Knows the secrets that the handler has seen: in arguments, and in its steps so far."""
+        if self._masker is None:
+            first, *others = [
+                (job.worker, serialization.loads(job.args), serialization.loads(job.meta))
+                for job in members([self.claim])
+            ]
+            masker = Masker(*first)
+            for job in others:
+                masker.add_job(*job)
+            self._masker = masker
+        if self._step_log:
+            for name, value in self._step_log.take_seen():
+                self._masker.add_step(name, serialization.loads(value))
+        return self._masker
+
+    @property
     def cancelled(self) -> bool:
         """True once the handler should stop: for a cancel, a timeout or a node that is leaving."""
         now = time.monotonic()
         return self.saw_cancel or now >= self.deadline or now >= self.interrupted_at
 
     def progress(self, done: float, total: float | None = None, message: str = "") -> None:
-        """Say how far the job is. This only sets an attribute; the node stores the latest."""
-        self.reported = (_number(done), None if total is None else _number(total), str(message))
+        """Say how far the job is. This makes no query; the node stores the latest."""
+        text = str(message)
+        text = text and storable(text, MAX_PROGRESS_MESSAGE, self.masker)
+        self.reported = (_number(done), None if total is None else _number(total), text)
 
     def upstream(self) -> list[steps.Upstream]:
         """The id, state and result of each job in `after`, in that order."""
@@ -255,7 +279,7 @@ class RunningJob:
         if isinstance(answer, Suspension):
             self.suspension = answer
             raise Suspended(name)
-        return answer
+        return self._steps.see(name, answer)
 
     def _stay_suspended(self) -> None:
         """The handler has swallowed its suspension, or is in a `finally` block."""

@@ -1,7 +1,8 @@
 """What one attempt knows of its job's steps."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,6 +10,7 @@ from weakref import WeakKeyDictionary
 from django_moul import compat, validation
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs.arguments import result_codec
+from django_moul.masking import LONGEST_STEP_VALUE
 from django_moul.serialization import Codec
 from django_moul.store import steps, waits
 from django_moul.store.databases import database
@@ -59,6 +61,7 @@ class StepLog:
         self._claim = claim
         self._stored = claim.steps  # The values from earlier attempts, once they have been read.
         self._used: set[str] = set()
+        self._seen = deque[tuple[str, str]]()  # Values that the masker has yet to read.
         self.unfinished: set[str] = set()  # The steps that have begun and are not yet stored.
         self.failed: set[str] = set()  # The steps that raised, and have not succeeded since.
 
@@ -70,7 +73,19 @@ class StepLog:
         if self._stored is None:
             self._stored = steps.stored(database(), self._claim)
         self._used.add(name)
-        return self._stored.pop(name, None)
+        value = self._stored.pop(name, None)
+        return value and self.see(name, value)
+
+    def see(self, name: str, value: str) -> str:
+        """Note a value that the handler is given, since its errors may quote a secret from it."""
+        if len(value) <= LONGEST_STEP_VALUE:
+            self._seen.append((name, value))
+        return value
+
+    def take_seen(self) -> Iterator[tuple[str, str]]:
+        with suppress(IndexError):  # Another of the handler's threads may be taking them too.
+            while True:
+                yield self._seen.popleft()
 
     @contextmanager
     def running(self, name: str) -> Iterator[None]:
@@ -89,7 +104,7 @@ class StepLog:
     def store(self, name: str, value: str) -> bool:
         """Store a step's value, and return whether the job has been cancelled meanwhile."""
         db = database()
-        step = steps.NewStep(self._claim, name, value)
+        step = steps.NewStep(self._claim, name, self.see(name, value))
         # Inside a transaction, a step commits or rolls back with the handler's own writes.
         writer = None if transaction_depth(db.connection) else shared_writer
         if writer and writer(step):

@@ -14,10 +14,10 @@ from django_moul.management.actions import note_retrying, selected
 from django_moul.management.terminal import causes_table, counted, table
 from django_moul.masking import Masker
 from django_moul.models import Job, JobQuerySet
-from django_moul.store import browse, filters, maskers, search, stats, summaries
+from django_moul.store import browse, filters, masked, search, stats
 from django_moul.store.browse import Position
 from django_moul.store.databases import batches
-from django_moul.store.summaries import Summary
+from django_moul.store.masked import Summary
 
 DEFAULT_LIMIT = 50
 JOBS_READ_AT_ONCE = 200  # Each may be long.
@@ -108,20 +108,20 @@ def _oldest_first(jobs: JobQuerySet) -> list[str]:
 
 def _summaries(ids: list[str]) -> Iterator[Summary]:
     for batch in batches(ids, JOBS_READ_AT_ONCE):
-        yield from summaries.of(batch)
+        yield from masked.summaries(batch)
 
 
 def _failed_in_full(jobs: JobQuerySet, is_unmasked: bool) -> Iterator[dict[str, Any]]:
     for ids in batches(_oldest_first(jobs), JOBS_READ_AT_ONCE):
         found = Job.objects.in_bulk(ids)
-        masker_of = {} if is_unmasked else maskers.of_jobs(found.values())
+        masker_of = {} if is_unmasked else masked.maskers_of(found.values())
         for job in (found[job_id] for job_id in ids if job_id in found):
             fields = {name: getattr(job, name) for name in _FAILED_IN_JSON}
             yield fields if is_unmasked else fields | _masked_fields(job, masker_of[job.id])
 
 
 def _masked_fields(job: Job, masker: Masker) -> dict[str, Any]:
-    error = job.error and masker.text(job.error)
+    error = job.error and masker.error_line(job.error)
     return {"args": masker.args, "error": error, "errors": masker.errors(job.errors)}
 
 

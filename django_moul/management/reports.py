@@ -12,7 +12,7 @@ from django.core.management.base import BaseCommand, CommandError
 
 from django_moul.management.terminal import causes_table, counted, span, table
 from django_moul.models import Job
-from django_moul.store import stats, summaries
+from django_moul.store import masked, stats
 from django_moul.store.databases import database
 from django_moul.store.nodes import live
 
@@ -63,7 +63,7 @@ def _described(group: stats.Failures, with_example: bool) -> dict[str, Any]:
         name: getattr(group, name) for name in ("state", "queue", "worker", "cause", "raised_in")
     }
     ids = list(Job.objects.filter(**alike).values_list("id", flat=True)[:1]) if with_example else []
-    errors = [summary.error for summary in summaries.of(ids)]
+    errors = [summary.error for summary in masked.summaries(ids)]
     return alike | {"jobs": group.jobs, "example": errors[0] if errors else group.cause}
 
 

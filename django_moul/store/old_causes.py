@@ -9,8 +9,8 @@ from typing import Any
 from django_moul import models
 from django_moul.masking import Masker
 from django_moul.models import Job
-from django_moul.store import causes
 from django_moul.store.databases import batches
+from django_moul.store.failures import cause_of
 
 JOBS_READ_AT_ONCE = 200  # Each may bring a megabyte of arguments.
 
@@ -26,8 +26,8 @@ def mask_after_upgrade(using: str, plan: Any = None, **kwargs: object) -> None:
     for ids in batches(list(failed.values_list("id", flat=True)), JOBS_READ_AT_ONCE):
         rows = failed.filter(pk__in=ids).values_list("id", "worker", "args", "meta", "error")
         for job_id, worker, args, meta, error in rows:
-            masked = Masker(worker, args, meta).text(error or "")
+            masked = Masker(worker, args, meta).error_line(error or "")
             if masked != error:
                 name, _, message = masked.partition(": ")
                 # A job that has failed anew since it was read keeps its new cause.
-                failed.filter(pk=job_id, error=error).update(cause=causes.cause(name, message))
+                failed.filter(pk=job_id, error=error).update(cause=cause_of(name, message))

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from django_moul.exceptions import InvalidJob
 from django_moul.store.databases import Database
-from django_moul.store.failures import Failure
+from django_moul.store.failures import MAX_CAUSE_CHARACTERS, Failure
 from django_moul.store.outcomes import Outcome
 from django_moul.store.record import record_outcomes, split_by_lock
 
@@ -72,6 +72,7 @@ def _escaped(outcome: Outcome) -> Outcome:
         exception=_ascii(outcome.failure.exception),
         message=_ascii(outcome.failure.message),
         traceback=_ascii(outcome.failure.traceback),
+        cause=_ascii(outcome.failure.cause)[:MAX_CAUSE_CHARACTERS],
     )
     result = outcome.result and json.dumps(json.loads(outcome.result))
     progress = outcome.progress and json.dumps(json.loads(outcome.progress))

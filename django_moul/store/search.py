@@ -19,8 +19,8 @@ from django_moul import masking, serialization, validation
 from django_moul.exceptions import InvalidJob
 from django_moul.fields import AsWritten
 from django_moul.models import Job, JobQuerySet, State
-from django_moul.store import maskers
-from django_moul.store.databases import batches, database
+from django_moul.store import masked
+from django_moul.store.databases import batches
 
 MAX_CHARACTERS = 2000  # Room for sixty pasted ids.
 MAX_TERMS = 10  # Ids aside. Each one is another pass over every job's arguments.
@@ -83,10 +83,9 @@ class Search:
         """Which of these jobs, found by `narrow`, really match. Their order is kept."""
         if not (self.words or self.values or self.tags):
             return ids
-        columns = ("id", "worker", "error", AsWritten("tags"), AsWritten("args"), AsWritten("meta"))
-        rows = Job.objects.filter(pk__in=ids).values_list(*columns)
-        failed = [job_id for job_id, _, error, *_ in rows if error]
-        steps = maskers.step_values(database(), failed if self.words else [])
+        written = map(AsWritten, ("tags", "args", "meta", "result"))
+        rows = Job.objects.filter(pk__in=ids).values_list("id", "worker", "error", *written)
+        steps = masked.step_values(ids)
         matches = {row[0] for row in rows if self._matches(steps[row[0]], *row)}
         return [job_id for job_id in ids if job_id in matches]
 
@@ -99,19 +98,19 @@ class Search:
         tags: str,
         args: str,
         meta: str,
+        result: str | None,
     ) -> bool:
         if not set(self.tags) <= {tag.lower() for tag in serialization.loads(tags)}:
             return False
         words = [] if job_id in self.ids else self.words
         if not (words or self.values):
             return True
-        masker = masking.Masker(
-            worker, serialization.loads(args), serialization.loads(meta), steps=steps
-        )
+        loads = serialization.loads
+        masker = masking.Masker(worker, loads(args), loads(meta), loads(result or "null"), steps)
         shown = masker.named_args
         if not all(value in _values_at(shown, path) for path, value in self.values):
             return False
-        text = "\0".join([*_texts(shown), masker.text(error or "")]).lower()
+        text = "\0".join([*_texts(shown), masker.error_line(error or "")]).lower()
         return all(word in text for word in words)
 
 

@@ -8,9 +8,8 @@ from typing import Any
 from django.db.models.functions import Length
 
 from django_moul.fields import AsWritten
-from django_moul.masking import Masker
+from django_moul.masking import LONGEST_STEP_VALUE, Masker
 from django_moul.models import Job, Step, Wait
-from django_moul.store.maskers import LONGEST_VALUE
 
 MAX_NAMES_IN_WORDS = 4
 
@@ -73,7 +72,7 @@ def timeline(job: Job, most: int = 200) -> list[Entry]:
         .defer("value")
         .order_by("-id")[:most]
     )
-    short = [step.pk for step in steps if (step.size or 0) <= LONGEST_VALUE]
+    short = [step.pk for step in steps if (step.size or 0) <= LONGEST_STEP_VALUE]
     values = dict(Step.objects.filter(pk__in=short).values_list("id", "value"))
     names = [step.name for step in steps]
     waits = {wait.name: wait for wait in Wait.objects.filter(job=job, name__in=names)}

@@ -8,7 +8,6 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from django_moul import notify, serialization, signals
-from django_moul.store import maskers
 from django_moul.store.announcements import announce
 from django_moul.store.databases import Database
 from django_moul.store.failures import Failure
@@ -135,8 +134,6 @@ def _record_failures(db: Database, moves: list[tuple[Row, Change]]) -> None:
     failed = [(row, change) for row, change in moves if "failure" in change]
     history = errors_of(db, [row.id for row, _ in failed])
     at = now().isoformat()
-    # Only an attempt's error can quote the job's arguments.
-    masker_of = maskers.of_ids(db, [row.id for row, _ in failed if row.state == "executing"])
     for row, change in failed:
         failure: Failure = change.pop("failure")
         errors = history[row.id]
@@ -151,11 +148,10 @@ def _record_failures(db: Database, moves: list[tuple[Row, Change]]) -> None:
             }
         )
         del errors[1 : 1 - MAX_ERRORS]  # The first is often the one that explains the others.
-        masker = masker_of.get(row.id)
         change |= {
             "errors": serialization.dumps(errors),
             "error": failure.line,
-            "cause": failure.masked_cause(masker) if masker else failure.cause,
+            "cause": failure.cause,
             "raised_in": failure.raised_in,
         }
 
