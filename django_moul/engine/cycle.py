@@ -51,6 +51,11 @@ class Cycle:
     def is_due(self) -> bool:
         return min(self.next_due) <= time.time()
 
+    def prepare(self) -> None:
+        """Do what the last claim could not do under its locks. Call this between transactions."""
+        for rule in self._rules:
+            rule.prepare()
+
     # The caller has a transaction open for each of these.
 
     def release_due(self, db: Database) -> bool:

@@ -15,6 +15,7 @@ from django_moul.engine.attempt import Attempt
 from django_moul.engine.batch import BatchAttempt
 from django_moul.engine.cycle import Cycle
 from django_moul.engine.executor import aexecute, execute
+from django_moul.engine.node.known_workers import NotLookedFor
 from django_moul.exceptions import Discard
 from django_moul.jobs import registry, ticks
 from django_moul.jobs.context import transaction_depths
@@ -31,8 +32,10 @@ _is_draining = ContextVar("django_moul.is_draining", default=False)
 
 
 class _Workers(dict[str, Worker[..., Any] | None]):
-    def __missing__(self, name: str) -> Worker[..., Any] | None:
-        return registry.find(name)
+    def __missing__(self, name: str) -> Worker[..., Any]:
+        if name not in registry.workers:
+            raise NotLookedFor(name)
+        return registry.workers[name]
 
 
 class _Attempt(Attempt):
@@ -95,8 +98,11 @@ def _tick(db: Database, passed: timedelta) -> timedelta:
 
 def _run_due(db: Database, served: Collection[str], raise_errors: bool) -> int:
     count = 0
-    cycle = Cycle(NODE, _Workers(), served)
-    while attempt := _claim_next(db, cycle) or _claim_partial_batch(db, cycle, served):
+    workers = _Workers()
+    cycle = Cycle(NODE, workers, served)
+    while attempt := _claim_next(db, cycle, workers) or _claim_partial_batch(
+        db, cycle, workers, served
+    ):
         with job_logging.marking():
             outcome = Context().run(_run, attempt)
         count += len(members([attempt.claim]))
@@ -122,27 +128,37 @@ async def _arun(attempt: Attempt) -> Outcome:
     return await aexecute(attempt)
 
 
-def _claim_partial_batch(db: Database, cycle: Cycle, served: Collection[str]) -> _Attempt | None:
+def _claim_partial_batch(
+    db: Database, cycle: Cycle, workers: _Workers, served: Collection[str]
+) -> _Attempt | None:
     """Nothing else is left to run, so no more jobs could join a batch that is filling."""
     with db.transaction():
         has_any = batches.end_waits(db, served)
-    return _claim_next(db, cycle, flush=True) if has_any else None
+    return _claim_next(db, cycle, workers, flush=True) if has_any else None
 
 
-def _claim_next(db: Database, cycle: Cycle, flush: bool = False) -> _Attempt | None:
+def _claim_next(
+    db: Database, cycle: Cycle, workers: _Workers, flush: bool = False
+) -> _Attempt | None:
     """Go round until one job is claimed, or there is nothing to do."""
     while True:
         cycle.ready.clear()  # So that the order of jobs depends on nothing but what is stored.
         cycle.poll(db)
         if not (cycle.is_due or cycle.ready):
             return None
-        with db.transaction():
-            if cycle.is_due:
-                cycle.release_due(db)
-                continue  # What has just been released may release more, of a higher priority.
-            for queue in list(cycle.ready):
-                for job in cycle.claim(db, queue, 1, flush=flush).jobs:
-                    kind = _Attempt if job.batched_with is None else _BatchAttempt
-                    return kind(job, cycle.workers[job.worker])
+        cycle.prepare()
+        try:
+            with db.transaction():
+                if cycle.is_due:
+                    cycle.release_due(db)
+                    continue  # What has just been released may release more, of a higher priority.
+                for queue in list(cycle.ready):
+                    for job in cycle.claim(db, queue, 1, flush=flush).jobs:
+                        kind = _Attempt if job.batched_with is None else _BatchAttempt
+                        return kind(job, workers[job.worker])
+        except NotLookedFor as missing:
+            (name,) = missing.args
+            workers[name] = registry.find(name)
+        else:
             if not cycle.ready:
                 return None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain, islice
 
 from django.db import DatabaseError
 
@@ -39,7 +40,10 @@ def enqueue_many(jobs: Iterable[Prepared]) -> list[str]:
         jobs = _checked(jobs)
         if sending.meta:
             jobs = map(sending.with_trace, jobs)
-        sending.ids = _submit(db, _in_batches(db, jobs), now=not after_default.must_wait(db))
+        batches = _in_batches(db, jobs)
+        # Making jobs runs the project's code, so the first batch is made before any lock is taken.
+        batches = chain(list(islice(batches, 1)), batches)
+        sending.ids = _submit(db, batches, now=not after_default.must_wait(db))
     return sending.ids
 
 

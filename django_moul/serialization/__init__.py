@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal, Union, get_args, get_origin
 
 import msgspec
 
@@ -16,7 +16,19 @@ from django_moul.serialization import direct, structure, unions
 from django_moul.serialization.direct import loads
 from django_moul.serialization.structure import MAX_BYTES, MAX_DEPTH
 
-__all__ = ["MAX_BYTES", "MAX_DEPTH", "PLAIN", "Codec", "dumps", "encode", "lenient", "loads"]
+__all__ = [
+    "MAX_BYTES",
+    "MAX_DEPTH",
+    "PLAIN",
+    "Codec",
+    "dumps",
+    "encode",
+    "is_standard",
+    "lenient",
+    "loads",
+]
+
+_STANDARD_MODULES = ("builtins", "collections", "datetime", "decimal", "pathlib", "types", "uuid")
 
 # An escaped NUL, which PostgreSQL's JSON refuses, and not an escaped backslash before "u0000".
 _NUL = re.compile(rb"(?<!\\)(?:\\\\)*\\u0000")
@@ -40,11 +52,24 @@ def dumps(value: object) -> str:
     return direct.encode(value).decode()
 
 
+def is_standard(annotation: object) -> bool:
+    """Whether it names only Python's own types, whose decoding runs none of a project's code."""
+    kind = get_origin(annotation) or annotation
+    if kind is Literal:
+        return all(is_standard(type(value)) for value in get_args(annotation))
+    if isinstance(kind, type):
+        is_known = kind.__module__.partition(".")[0] in _STANDARD_MODULES or kind in (Any, Union)
+    else:
+        is_known = kind is Union or kind is None or kind is Ellipsis
+    return is_known and all(map(is_standard, get_args(annotation)))
+
+
 class Codec:
     """Carries the values of one annotation. What JSON cannot rebuild counts as unannotated."""
 
     def __init__(self, annotation: object = Any) -> None:
         self._annotation = annotation
+        self.is_standard = is_standard(annotation)
         decoder = direct.decoder(annotation)
         self._is_direct = decoder is not None
         self.decode: Callable[[Any], Any] = decoder or partial(unions.decode, annotation)

@@ -23,6 +23,7 @@ from django_moul.store import gates, limits, long_arguments, transitions, unique
 from django_moul.store.databases import Database
 from django_moul.store.databases import batches as in_groups
 from django_moul.store.due import Subjects
+from django_moul.store.keys import Keys, decodes_own_types
 from django_moul.store.outcomes import Claim, new_token
 from django_moul.store.rules import Request, Rule, Workers
 
@@ -47,6 +48,8 @@ _GATED = "moul_job @index(moul_gated) WHERE"
 # The subquery keeps PostgreSQL from that state's own index, where it would search for the gate.
 _IS_PARKED = "state = (SELECT 'waiting')"
 
+Group = tuple[str, ...]  # What the jobs of one batch have in common.
+
 
 class _Line(NamedTuple):
     length: int = 0
@@ -60,6 +63,25 @@ def is_line(gate: str | None) -> bool:
 
 
 class Batches(Rule):
+    def __init__(self, node: str, workers: Workers) -> None:
+        super().__init__(node, workers)
+        self._groups = Keys(self._group_of, self._runs_project_code)
+        self._put_off: dict[str, str] = {}  # By queue, the last pick to wait for `prepare`.
+
+    def _group_of(self, job: Claim) -> Group:
+        batching = _batching(self.workers, job.worker)
+        assert batching
+        return batching.group_of(job)
+
+    def _runs_project_code(self, name: str) -> bool:
+        worker = self.workers[name]
+        assert worker and worker.batching
+        has_key = worker.batching.key or (worker.limit and worker.limit.key)
+        return bool(has_key) and decodes_own_types(worker)
+
+    def prepare(self) -> None:
+        self._groups.work_out()
+
     def needing_slots(self, request: Request, jobs: list[Claim]) -> list[Claim]:
         return self._joining(jobs)
 
@@ -83,7 +105,15 @@ class Batches(Rule):
         assert batching
         request.db.lock_scheduler()
         picks = [job for job in jobs if kinds.get(job.id) == kind]
-        return alone + _Gathering(request, batching, picks).run(priority, lane, alone)
+        gathering = _Gathering(request, batching, picks, self._groups)
+        found = gathering.candidates(priority, lane, alone)
+        unknown = {job.id for job in self._groups.unknown(found)}
+        # Jobs may arrive faster than we go round, so those behind the picks are waited for once.
+        is_second_try = self._put_off.get(request.queue) == picks[0].id
+        if unknown and not (is_second_try and unknown.isdisjoint(job.id for job in picks)):
+            self._put_off[request.queue] = picks[0].id
+            return alone
+        return alone + gathering.run(lane, [job for job in found if job.id not in unknown])
 
     def _joining(self, jobs: list[Claim]) -> list[Claim]:
         names = [name for name in {job.worker for job in jobs} if _batching(self.workers, name)]
@@ -91,8 +121,11 @@ class Batches(Rule):
 
 
 class _Gathering:
-    def __init__(self, request: Request, batching: "Batching", picks: list[Claim]) -> None:
+    def __init__(
+        self, request: Request, batching: "Batching", picks: list[Claim], groups: Keys[Group]
+    ) -> None:
         self.request = request
+        self.groups = groups
         self.db = request.db
         self.batching = batching
         self.picks = picks
@@ -103,32 +136,45 @@ class _Gathering:
         self.unique_keys: set[str] = set()  # Of the jobs seen so far; their twins are passed over.
         self.left_gates: set[str] = set()  # Each needs a recheck, for the jobs still behind it.
 
-    def run(self, priority: int, lane: str, alone: list[Claim]) -> list[Claim]:
-        self.unique_keys = {job.unique_key for job in alone if job.unique_key}
+    def run(self, lane: str, candidates: list[Claim]) -> list[Claim]:
         groups = defaultdict(list)
-        for job in self._candidates(priority, lane):
-            groups[self.batching.group_of(job)].append(job)
+        for job in candidates:
+            groups[self.groups[job]].append(job)
         names = {group: self._gate_of(lane, group) for group in groups}
-        lines = _lines(self.db, list(names.values()))
+        stored = _lines(self.db, list(names.values()))
+        lines = {group: stored.get(names[group], _Line()) for group in groups}
         picked = {job.id for job in self.picks}
+        starts = {group: [job for job in groups[group] if job.id in picked] for group in groups}
+        ready = {
+            group: self._is_ready(lines[group], found, len(starts[group]))
+            for group, found in groups.items()
+        }
+        parked = {
+            group: self._read_line(names[group])
+            for group in groups
+            if ready[group] and starts[group] and lines[group].length
+        }
+        if self.groups.unknown([job for line in parked.values() for job in line]):
+            return []
         batches = []
         for group, found in groups.items():
-            line = lines.get(names[group], _Line())
-            starts = [job for job in found if job.id in picked]
-            if not self._is_ready(line, found, len(starts)):
-                self._park(names[group], line, found)
-            elif starts:
-                if line.length:
-                    found = self._in_order(found + self._read_line(names[group], group))
-                batches += self._form_batches(found, starts)
+            if group in parked:
+                # A deploy may have changed the key since they were parked, so it is checked again.
+                joining = [job for job in parked[group] if self.groups[job] == group]
+                found = self._in_order(found + joining)
+            if not ready[group]:
+                self._park(names[group], lines[group], found)
+            elif starts[group]:
+                batches += self._form_batches(found, starts[group])
         transitions.recheck(self.db, "gate", self.left_gates)
         return batches
 
-    def _gate_of(self, lane: str, group: tuple[str, ...]) -> str:
+    def _gate_of(self, lane: str, group: Group) -> str:
         return _PREFIX + limits.digest(self.worker, self.queue, lane, *group)
 
-    def _candidates(self, priority: int, lane: str) -> list[Claim]:
+    def candidates(self, priority: int, lane: str, alone: list[Claim]) -> list[Claim]:
         """The picks, the jobs that follow them in the queue, and those held by their limit."""
+        self.unique_keys = {job.unique_key for job in alone if job.unique_key}
         most = max(self.batching.size, min(self.batching.size * len(self.picks), LOOK_AHEAD))
         following = self.request.read(_AVAILABLE, self.queue, priority, lane, most)
         self.has_more_behind = len(following) == most and following[-1].worker == self.worker
@@ -140,12 +186,10 @@ class _Gathering:
         picked = {job.id for job in self.picks}
         return self._usable(self.picks + [job for job in following if job.id not in picked])
 
-    def _read_line(self, gate: str, group: tuple[str, ...]) -> list[Claim]:
-        """A deploy may have changed the key since they were parked, so it is checked again."""
+    def _read_line(self, gate: str) -> list[Claim]:
         source = f"{_GATED} gate = ? AND {_IS_PARKED} AND queue = ? {_FIRST}"
-        parked = self._usable(self.request.read(source, gate, self.queue, self.batching.size))
         self.left_gates.add(gate)
-        return [job for job in parked if self.batching.group_of(job) == group]
+        return self._usable(self.request.read(source, gate, self.queue, self.batching.size))
 
     def _in_order(self, jobs: list[Claim]) -> list[Claim]:
         by_id = {job.id: job for job in jobs}

@@ -36,10 +36,12 @@ def _admit(request: Request, rules: Sequence[Rule], free: int, ahead: int) -> Cl
         jobs = picked[: free + long_arguments.count_readable_ahead(request.db, picked[free:])]
         needs_slot = len(jobs) < len(picked)
         long_arguments.fill_in(request.db, jobs)
+        jobs = _before_unprepared(rules, jobs)
+        is_cut_short = len(jobs) < len(picked)
         for rule in rules:
             jobs = rule.admit(request, jobs)
         # Where the rules turn most jobs away, look further, since others are waiting behind them.
-        if needs_slot or len(picked) < size or 2 * len(jobs) >= wanted or size >= BATCH:
+        if is_cut_short or len(picked) < size or 2 * len(jobs) >= wanted or size >= BATCH:
             is_empty = len(jobs) == len(picked) < size == wanted
             return Claimed(jobs[:wanted], is_empty, needs_slot)
         size = min(4 * size, BATCH)
@@ -51,6 +53,12 @@ def _pick(request: Request, rules: Sequence[Rule], count: int) -> list[Claim]:
         if jobs is not None:
             return jobs
     return request.head(count)
+
+
+def _before_unprepared(rules: Sequence[Rule], jobs: list[Claim]) -> list[Claim]:
+    """The jobs before the first that a rule cannot judge yet. A later claim takes the others."""
+    firsts = [job for rule in rules for job in rule.unprepared(jobs)[:1]]
+    return jobs[: min(map(jobs.index, firsts))] if firsts else jobs
 
 
 def _count_able_to_wait(request: Request, rules: Sequence[Rule], jobs: list[Claim]) -> int:

@@ -20,6 +20,7 @@ from django_moul.options import PLAIN_LANE
 from django_moul.store import fairness, limits, pauses, transitions
 from django_moul.store.databases import Database
 from django_moul.store.databases.base import LANE_ORDER
+from django_moul.store.keys import Keys, decodes_own_types
 from django_moul.store.limits import Limit, Room
 from django_moul.store.outcomes import Claim
 from django_moul.store.rules import Request, Rule, Workers
@@ -44,11 +45,29 @@ class _Place(NamedTuple):
 
 
 class Limits(Rule):
+    def __init__(self, node: str, workers: Workers) -> None:
+        super().__init__(node, workers)
+        self._gates = Keys(self._gate_of, self._runs_project_code)
+
+    def _gate_of(self, job: Claim) -> str | None:
+        worker = self.workers[job.worker]
+        return worker.gate(job.args, job.meta) if worker else None
+
+    def _runs_project_code(self, name: str) -> bool:
+        worker = self.workers[name]
+        return bool(worker and worker.limit and worker.limit.key) and decodes_own_types(worker)
+
+    def prepare(self) -> None:
+        self._gates.work_out()
+
+    def unprepared(self, jobs: list[Claim]) -> list[Claim]:
+        return self._gates.unknown(jobs)
+
     def admit(self, request: Request, jobs: list[Claim]) -> list[Claim]:
         workers = [self.workers[name] for name in {job.worker for job in jobs}]
         is_limited = any(worker and worker.limit for worker in workers)
         if is_limited or [job for job in jobs if job.gate]:
-            return _park_beyond_limits(request.db, jobs, self.workers)
+            return _park_beyond_limits(request.db, jobs, self.workers, self._gates)
         return jobs
 
     def needing_slots(self, request: Request, jobs: list[Claim]) -> list[Claim]:
@@ -83,10 +102,12 @@ class Rates(Rule):
         return worker.limit.period if worker and worker.limit else 0
 
 
-def _park_beyond_limits(db: Database, jobs: list[Claim], workers: Workers) -> list[Claim]:
+def _park_beyond_limits(
+    db: Database, jobs: list[Claim], workers: Workers, gates: Keys[str | None]
+) -> list[Claim]:
     """Park the jobs that may not start, and return the others."""
     db.lock_scheduler()
-    by_gate, to_recheck = _assign_gates(db, jobs, workers)
+    by_gate, to_recheck = _assign_gates(db, jobs, workers, gates)
     left = {gate: room.jobs for gate, room in limits.room(db, by_gate).items()}
     behind, with_parked = _behind_parked_jobs(db, jobs, left)
     admitted = []
@@ -110,7 +131,7 @@ def _park_beyond_limits(db: Database, jobs: list[Claim], workers: Workers) -> li
 
 
 def _assign_gates(
-    db: Database, jobs: list[Claim], workers: Workers
+    db: Database, jobs: list[Claim], workers: Workers, gates: Keys[str | None]
 ) -> tuple[dict[str, Limit], set[str]]:
     """Today's code decides a job's gate. Returns the limits by gate, and the gates left behind."""
     by_gate = {}
@@ -120,7 +141,7 @@ def _assign_gates(
         worker = workers[job.worker]
         gate = None
         if worker and worker.limit:
-            gate = worker.gate(job.args, job.meta)
+            gate = gates[job]
             if gate:
                 by_gate[gate] = worker.limit
         if gate != job.gate:

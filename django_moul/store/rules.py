@@ -65,11 +65,18 @@ class Rule:
         """The queues from which nothing is to be claimed. This is asked at each poll."""
         return set()
 
+    def prepare(self) -> None:
+        """Called between claims, with no lock held. Only this may run the project's code."""
+
     # A claim calls these in this order, with the jobs locked.
 
     def pick(self, request: Request, count: int) -> list[Claim] | None:
         """Lock the jobs to offer in place of the queue's head. None leaves that to others."""
         return None
+
+    def unprepared(self, jobs: list[Claim]) -> list[Claim]:
+        """Which of these jobs, in order, it cannot judge until `prepare` has been called."""
+        return []
 
     def admit(self, request: Request, jobs: list[Claim]) -> list[Claim]:
         """The jobs that may start. Move the others to another state, or they are offered again.

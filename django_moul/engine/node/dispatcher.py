@@ -76,6 +76,7 @@ class Dispatcher:
             with suppress(NotLookedFor):
                 self._record_and_claim(db)
             self._workers.look_for_missing()
+            self._cycle.prepare()
             self._shared.progress_at = time.monotonic()
         is_spent = self._is_spent()
         self.recorder.save_totals(db)

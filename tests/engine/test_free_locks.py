@@ -1,0 +1,102 @@
+"""No lock is held while the project's code runs. That code checks so for itself."""
+
+import sys
+from dataclasses import dataclass
+
+import pydantic
+import pytest
+
+from django_moul import Limit, current_job, enqueue_many, worker
+from django_moul.jobs import registry
+from django_moul.models import Job
+from django_moul.testing import drain
+from tests.app.workers import echo
+from tests.engine.locks import try_the_locks
+from tests.events import happened, record, until
+
+
+@dataclass
+class Order:
+    shop: int
+
+    def __post_init__(self):
+        try_the_locks("__post_init__")
+
+
+class Invoice(pydantic.BaseModel):
+    shop: int
+
+    @pydantic.field_validator("shop")
+    @classmethod
+    def check(cls, shop):
+        try_the_locks("validator")
+        return shop
+
+
+@worker(limit=Limit(running=1, key="{order.shop}"))
+def ship(order: Order):
+    pass
+
+
+@worker
+def book(invoice: Invoice):
+    raise AssertionError("Its batch handler should have run.")
+
+
+@book.batch(size=3, wait=60, key="{invoice.shop}")
+def book_together(jobs):
+    record("booked", shops=[job.args["invoice"].shop for job in jobs])
+
+
+def backoff(attempt):
+    try_the_locks("backoff")
+    return 0
+
+
+@worker(backoff=backoff)
+def stumble():
+    assert current_job().attempt > 1
+
+
+def made_lazily(place, count):
+    try_the_locks(place)
+    yield from (echo.prepare() for _ in range(count))
+    try_the_locks(place)
+
+
+def places_tried():
+    tries = happened("tried the locks")
+    assert {each.place for each in tries if not each.are_free} == set()
+    return {each.place for each in tries}
+
+
+@pytest.fixture(params=["node", "drain"])
+def run(request, site):
+    yield site.burst if request.param == "node" else lambda: drain(raise_errors=False)
+    sys.modules.pop("tests.engine.imported_late", None)
+    registry.workers.pop("tests.engine.imported_late.late", None)
+
+
+def test_claiming_and_recording_run_no_code_of_the_projects_under_a_lock(run):
+    enqueue_many(made_lazily("enqueue_many", 2))
+    enqueue_many([ship.prepare(Order(shop)) for shop in (1, 1, 2)])
+    enqueue_many([book.prepare(Invoice(shop=shop)) for shop in (1, 2) * 3])
+    stumble.enqueue()
+    Job.objects.filter(pk=echo.enqueue().id).update(
+        worker="tests.engine.imported_late.late", args={}
+    )
+    run()
+    assert places_tried() == {"enqueue_many", "__post_init__", "validator", "backoff", "import"}
+    assert set(Job.objects.values_list("state", flat=True)) == {"completed"}
+    assert sorted(batch.shops for batch in happened("booked")) == [[1, 1, 1], [2, 2, 2]]
+
+
+def test_a_batch_takes_along_the_jobs_that_another_node_has_parked(site):
+    first = site.ready_worker()
+    parked = enqueue_many([book.prepare(Invoice(shop=1)) for _ in range(2)])
+    until(lambda: Job.objects.filter(pk__in=parked, state="waiting").count() == 2)
+    first.stop()
+    book.enqueue(Invoice(shop=1))
+    drain()
+    assert [batch.shops for batch in happened("booked")] == [[1, 1, 1]]
+    assert places_tried() == {"validator"}
