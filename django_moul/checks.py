@@ -8,9 +8,11 @@ from importlib.util import find_spec
 from typing import Any
 
 from django.apps import apps
+from django.conf import settings as django_settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError, connections
+from django.utils.module_loading import import_string
 
 from django_moul import conf, validation
 from django_moul.exceptions import InvalidJob
@@ -57,6 +59,7 @@ def _problems() -> Iterator[checks.CheckMessage]:
                 id="django_moul.E003",
             )
     yield from _workers_problems(settings)
+    yield from _mail_problems(settings)
     yield from _cachalot_problems()
     connection = connections[alias()]
     if connection.vendor not in VENDORS:
@@ -68,6 +71,19 @@ def _problems() -> Iterator[checks.CheckMessage]:
             hint="Use the ENGINE 'django.db.backends.mysql', with mysqlclient or PyMySQL.",
             id="django_moul.E005",
         )
+
+
+def _mail_problems(settings: conf.Settings) -> Iterator[checks.CheckMessage]:
+    paths = {"MOUL['MAIL_BACKEND']": settings.mail_backend}
+    for name, mailer in getattr(django_settings, "MAILERS", {}).items():
+        options = mailer.get("OPTIONS", {})
+        if mailer.get("BACKEND", "").startswith("django_moul.") and "backend" in options:
+            paths[f"MAILERS[{name!r}]['OPTIONS']['backend']"] = options["backend"]
+    for where, path in paths.items():
+        try:
+            import_string(path)
+        except ImportError as error:
+            yield checks.Error(f"{where}: {error}", id="django_moul.E002")
 
 
 def _workers_problems(settings: conf.Settings) -> Iterator[checks.CheckMessage]:

@@ -1,13 +1,16 @@
 """The backend that a site names in its settings. It stores each message and enqueues a job."""
 
+import copy
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any, NamedTuple
 
 from django.core.mail import EmailMessage
+from django.core.mail.backends import console, filebased, locmem, smtp
 from django.core.mail.backends.base import BaseEmailBackend
 from django.db import InterfaceError, OperationalError, connections, transaction
 
@@ -15,12 +18,13 @@ from django_moul import reporting
 from django_moul.jobs import after_default
 from django_moul.jobs.enqueue import enqueue_one
 from django_moul.jobs.unfinished import is_on_event_loop
-from django_moul.mail import delivery, message
-from django_moul.store import mail as store
+from django_moul.mail import delivery, storage
 from django_moul.store.databases import database
 from django_moul.store.insert import Prepared
 
 SHOWN_RECIPIENTS = 10  # In the job's arguments.
+# These send what `message()` renders. A backend for an HTTP API reads the attributes instead.
+RENDERING_BACKENDS = tuple(each.EmailBackend for each in (smtp, console, filebased, locmem))
 
 
 class Outgoing(NamedTuple):
@@ -68,32 +72,55 @@ class EmailBackend(BaseEmailBackend):
     def _enqueue(self, messages: list[EmailMessage]) -> int:
         outgoing = [self._prepare(each) for each in messages]
         try:
-            store_or_send = partial(self._store_or_send, outgoing, messages)
+            store_or_send = partial(self._store_or_send, outgoing)
             return after_default.write(store_or_send, foresee=lambda: len(outgoing))
         except Exception:
             if not self.fail_silently:
                 raise
             return 0
 
-    def _prepare(self, email_message: EmailMessage) -> Outgoing:
-        data = message.encode(email_message, self.options)
+    def _prepare(self, message: EmailMessage) -> Outgoing:
+        mail = storage.Mail(message, self.options)
+        real_class = delivery.real_class(self.alias, self.options)
+        if real_class in RENDERING_BACKENDS:
+            mail.message = _with_id_and_date(mail)
+        elif issubclass(real_class, RENDERING_BACKENDS):
+            with suppress(Exception):  # The site's own backend may mend a bad message, or drop it.
+                mail.message = _with_id_and_date(mail)
         job_id = f"mail_{uuid.uuid4().hex}"
-        shown = [str(address) for address in email_message.recipients()[:SHOWN_RECIPIENTS]]
-        return Outgoing(job_id, delivery.send.using(id=job_id).prepare(shown, self.alias), data)
+        shown = [str(address) for address in message.recipients()[:SHOWN_RECIPIENTS]]
+        job = delivery.send.using(id=job_id).prepare(shown, self.alias)
+        return Outgoing(job_id, job, storage.encode(mail))
 
-    def _store_or_send(self, outgoing: list[Outgoing], messages: list[EmailMessage]) -> int:
+    def _store_or_send(self, outgoing: list[Outgoing]) -> int:
         try:
             _store(outgoing)
         except (OperationalError, InterfaceError):
             if database().connection.in_atomic_block:  # What the mail tells of will be rolled back.
                 raise
             # Django's error reports are needed most when the database is down.
+            messages = [storage.decode(each.data).message for each in outgoing]
             return delivery.real_backend(self.alias, self.options).send_messages(messages)
         return len(outgoing)
+
+
+def _with_id_and_date(mail: storage.Mail) -> EmailMessage:
+    """A copy of the message, to which each attempt will give the same Message-ID and Date.
+
+    Rendering it now also raises in the caller, as the real backend would, for a bad header.
+    """
+    # What is rendered is a copy too, since a subclass may change a message as it renders it.
+    rendered = storage.decode(storage.encode(mail)).message.message()
+    message = copy.copy(mail.message)
+    given = {name.lower() for name in message.extra_headers}
+    missing = [name for name in ("Date", "Message-ID") if name.lower() not in given]
+    fixed = {name: str(rendered[name]) for name in missing if name in rendered}
+    message.extra_headers = {**fixed, **message.extra_headers}
+    return message
 
 
 def _store(outgoing: list[Outgoing]) -> None:
     with transaction.atomic(database().connection.alias):
         for job_id, job, data in outgoing:
-            store.save(job_id, data)  # First, because under MOUL["EAGER"] the job runs at once.
+            storage.save(job_id, data)  # First, because under MOUL["EAGER"] the job runs at once.
             enqueue_one(job)

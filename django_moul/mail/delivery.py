@@ -7,28 +7,32 @@ from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
-from django.core.mail import EmailMessage
-from django.core.mail.backends import smtp
 from django.core.mail.backends.base import BaseEmailBackend
+from django.core.mail.backends.smtp import EmailBackend as SMTPBackend
 from django.utils.module_loading import import_string
 
-from django_moul import conf
+from django_moul import conf, models
 from django_moul.exceptions import Discard
 from django_moul.jobs.context import current_job
-from django_moul.jobs.worker import worker
-from django_moul.mail import message
-from django_moul.store import mail as store
+from django_moul.jobs.worker import default_backoff, worker
+from django_moul.mail import smtp, storage
 
 # Django's default is to wait for a silent server for ever.
 SMTP_TIMEOUT_SECONDS = 60
 # For a backend that hangs in some other way.
-JOB_TIMEOUT_SECONDS = 600
-# SMTP's replies from here on are permanent refusals, and those below it temporary ones.
-PERMANENT = 500
+JOB_TIMEOUT_SECONDS = 2 * smtp.ACCEPT_TIMEOUT_SECONDS
+# Like a mail server, we try at least once an hour, for five days.
+LONGEST_BACKOFF_SECONDS = 3600
+MAX_ATTEMPTS = 135
 
 
-# A `retry_on` in MOUL["DEFAULTS"] lists the site's own errors, and would discard mail in an outage.
-@worker(name="django_moul.mail.send", timeout=JOB_TIMEOUT_SECONDS, retry_on=Exception)
+@worker(
+    name="django_moul.mail.send",
+    timeout=JOB_TIMEOUT_SECONDS,
+    max_attempts=MAX_ATTEMPTS,
+    backoff=lambda attempt: min(default_backoff(attempt), LONGEST_BACKOFF_SECONDS),
+    retry_on=Exception,  # One in MOUL["DEFAULTS"] would have mail discarded in an outage.
+)
 def send(to: list[str], mailer: str | None = None) -> None:
     """Send this job's mail. `to` only lets people find the job; `mailer` is an alias in MAILERS.
 
@@ -41,7 +45,27 @@ def send(to: list[str], mailer: str | None = None) -> None:
         remaining = job.step(f"delivery {number}", _deliver, mailer, remaining)
         if not remaining:
             break
-    store.drop(job.id)
+    models.MailPiece.drop(job.id)
+
+
+def _deliver(mailer: str | None, only: list[str] | None) -> list[str]:
+    data = storage.load(current_job().id)
+    if not data:
+        raise Discard("The message is gone: it is dropped a week after its job is discarded.")
+    mail = storage.decode(data)
+    backend = real_backend(mailer, mail.options)
+    try:
+        with mail.in_senders_locale():
+            backend.open()
+            connection = getattr(backend, "connection", None)
+            if isinstance(connection, smtplib.SMTP):
+                return smtp.send(backend, connection, mail.message, only)
+            # A backend that sends nothing and raises nothing has chosen to, so it is not retried.
+            backend.send_messages([mail.message])
+            return []
+    finally:
+        with suppress(Exception):  # A failed goodbye must not have an accepted mail sent again.
+            backend.close()
 
 
 def configured_options(mailer: str | None) -> dict[str, Any]:
@@ -53,67 +77,22 @@ def configured_options(mailer: str | None) -> dict[str, Any]:
     return dict(mailers[mailer].get("OPTIONS", {}))
 
 
+def real_class(mailer: str | None, given: dict[str, Any]) -> type[BaseEmailBackend]:
+    path = (configured_options(mailer) | given).get("backend", conf.settings().mail_backend)
+    found: type[BaseEmailBackend] = import_string(path)
+    if getattr(found, "enqueues_mail", False):
+        raise ImproperlyConfigured(f"{path} only enqueues mail. Name a backend that sends it.")
+    return found
+
+
 def real_backend(mailer: str | None, given: dict[str, Any]) -> BaseEmailBackend:
     options = configured_options(mailer) | given
-    options.pop("fail_silently", None)  # A failure that we cannot see is never retried.
-    path = options.pop("backend", conf.settings().mail_backend)
+    options.pop("backend", None)
+    options.pop("fail_silently", None)
     if mailer is not None:
         options["alias"] = mailer
-    backend: BaseEmailBackend = import_string(path)(**options)
-    if getattr(backend, "enqueues_mail", False):
-        raise ImproperlyConfigured(f"{path} only enqueues mail. Name a backend that sends it.")
-    if isinstance(backend, smtp.EmailBackend) and backend.timeout is None:
+    backend = real_class(mailer, given)(**options)
+    backend.fail_silently = False  # A failure that we cannot see is never retried.
+    if isinstance(backend, SMTPBackend) and backend.timeout is None:
         backend.timeout = SMTP_TIMEOUT_SECONDS
     return backend
-
-
-def _deliver(mailer: str | None, recipients: list[str] | None) -> list[str]:
-    """Send to these recipients, or to all. Returns those refused while others were accepted."""
-    data = store.load(current_job().id)
-    if not data:
-        raise Discard("The message is gone: it is dropped a week after its job is discarded.")
-    mail = message.decode(data)
-    stored = message.StoredMessage(mail, recipients or mail.recipients)
-    backend = real_backend(mailer, mail.options)
-    try:
-        backend.open()
-        if isinstance(backend, smtp.EmailBackend):
-            return _deliver_by_smtp(backend, stored)
-        _send_one(backend, stored)
-        return []
-    finally:
-        with suppress(Exception):  # A failed goodbye must not have an accepted mail sent again.
-            backend.close()
-
-
-def _send_one(backend: BaseEmailBackend, stored: EmailMessage) -> None:
-    if backend.send_messages([stored]) == 0:
-        raise RuntimeError("The mail backend reported that it sent nothing.")
-
-
-def _deliver_by_smtp(backend: smtp.EmailBackend, stored: EmailMessage) -> list[str]:
-    refused: list[str] = []
-    connection: Any = backend.connection
-    sendmail = connection.sendmail
-    # Django ignores what sendmail returns, which is the only sign of a partial refusal.
-    connection.sendmail = lambda *args, **kwargs: refused.extend(sendmail(*args, **kwargs))
-    try:
-        _send_one(backend, stored)
-    except smtplib.SMTPRecipientsRefused as error:
-        replies = error.recipients
-        if all(code >= PERMANENT for code, _ in replies.values()):
-            reasons = [f"{address}: {_reply(*reply)}" for address, reply in replies.items()]
-            raise Discard(f"The mail server refused {'; '.join(reasons)}") from error
-        raise
-    except (smtplib.SMTPSenderRefused, smtplib.SMTPDataError) as error:
-        if error.smtp_code >= PERMANENT:
-            reason = _reply(error.smtp_code, error.smtp_error)
-            raise Discard(f"The mail server refused the mail: {reason}") from error
-        raise
-    except ValueError as error:  # An address that no later attempt could send to.
-        raise Discard(str(error)) from error
-    return refused
-
-
-def _reply(code: int, words: bytes | str) -> str:
-    return f"{code} {words.decode(errors='replace') if isinstance(words, bytes) else words}"

@@ -8,8 +8,8 @@ from typing import Any
 from django.db import IntegrityError
 
 from django_moul import conf
-from django_moul.models import RateUse, Total
-from django_moul.store import actions, events, long_arguments, mail, references, transitions
+from django_moul.models import MailPiece, RateUse, Total
+from django_moul.store import actions, events, long_arguments, references, transitions
 from django_moul.store.databases import BATCH, Database, database
 from django_moul.store.references import Column
 
@@ -66,7 +66,7 @@ def prune(keep: Callable[[str], float], sweeps: dict[str, Sweep] | None = None) 
     """
     sweeps = {} if sweeps is None else sweeps
     now = transitions.now()
-    mail.prune(now)
+    MailPiece.prune(now)
     RateUse.objects.filter(ends__lt=database().clock()).delete()
     long_arguments.delete_unused(database())
     Total.objects.filter(minute__range=(1, (now - KEEP_TOTALS).timestamp() // 60)).delete()

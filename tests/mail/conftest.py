@@ -7,6 +7,8 @@ import django
 import pytest
 from aiosmtpd.controller import Controller
 
+from tests.mail.api import serving
+
 BACKEND = "django_moul.mail.EmailBackend"
 
 
@@ -17,7 +19,9 @@ class Server:
         self.envelopes = []
         self.refusals = {}  # The reply for each recipient who is refused.
         self.reply_to_data = "250 OK"
+        self.reply_to_sender = "250 OK"
         self.hangs = False
+        self.seconds_to_accept = 0
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
 
@@ -32,6 +36,10 @@ class Server:
     def recipients(self):
         return [envelope.rcpt_tos for envelope in self.envelopes]
 
+    async def handle_MAIL(self, server, session, envelope, address, options):
+        envelope.mail_from = address
+        return self.reply_to_sender
+
     async def handle_RCPT(self, server, session, envelope, address, options):
         if self.hangs:
             await asyncio.Event().wait()
@@ -43,6 +51,7 @@ class Server:
     async def handle_DATA(self, server, session, envelope):
         if self.reply_to_data.startswith("250"):
             self.envelopes.append(envelope)
+        await asyncio.sleep(self.seconds_to_accept)
         return self.reply_to_data
 
 
@@ -64,3 +73,10 @@ def smtp(settings):
         setattr(settings, name, value)
     yield server
     controller.stop()
+
+
+@pytest.fixture
+def api(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving() as server:
+        yield server

@@ -1,6 +1,7 @@
 import asyncio
 import logging
 import random
+import threading
 from contextlib import suppress
 from datetime import timedelta
 from email.message import MIMEPart
@@ -8,18 +9,20 @@ from email.mime.image import MIMEImage
 
 import django
 import pytest
-from django.core import mail
+from django.core import checks, mail
+from django.core.mail.backends.base import BaseEmailBackend
 from django.db import transaction
 from django.utils import timezone, translation
 from django.utils.log import AdminEmailHandler
 from django.utils.safestring import mark_safe
 
 from django_moul import InvalidJob, signals
-from django_moul.mail import EmailBackend
+from django_moul.mail import EmailBackend, delivery
 from django_moul.models import Job, MailPiece
 from django_moul.store.prune import prune
 from django_moul.testing import drain
 from tests.events import reaches, until
+from tests.mail.api import MAILGUN
 from tests.mail.conftest import BACKEND, mail_settings
 
 pytestmark = pytest.mark.django_db
@@ -65,7 +68,7 @@ def rich_message(attachment):
         message.attach("données.bin", attachment, "application/octet-stream")
         message.attach(inline_image(b"\x89PNG\r\n"))
         message.tags = ["welcome"]
-        message.request = object()
+        message.request = threading.Lock()  # Like a request, it cannot be pickled.
         assert message.send() == 1
 
 
@@ -128,7 +131,7 @@ def test_bad_mail_is_refused_in_the_caller(smtp):
     with pytest.raises(ValueError):
         mail.send_mail("Hello\nBcc: eve@example.com", "", None, ["ann@example.com"])
     message = mail.EmailMessage(to=["ann@example.com"])
-    message.attach("big.bin", bytes(25 * 2**20 + 1))
+    message.attach("big.bin", bytes(32 * 2**20))
     with pytest.raises(InvalidJob, match="Send a link"):
         message.send()
     assert not Job.objects.exists()
@@ -170,6 +173,136 @@ def test_a_hang_and_a_temporary_refusal_are_retried(smtp, monkeypatch):
     assert attempt().state == "retryable"
     smtp.reply_to_data = "250 OK"
     assert (attempt().state, len(smtp.messages)) == ("completed", 1)
+
+
+def test_a_server_that_is_slow_to_accept_gets_one_copy(smtp, monkeypatch):
+    monkeypatch.setattr("django_moul.mail.delivery.SMTP_TIMEOUT_SECONDS", 0.5)
+    smtp.seconds_to_accept = 0.7
+    send()
+    until(lambda: attempt() and smtp.messages)  # On a busy machine the greeting may time out.
+    assert (Job.objects.get().state, len(smtp.messages)) == ("completed", 1)
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "state"),
+    [
+        ("MAIL", 530, "retryable"),
+        ("RCPT", 530, "retryable"),
+        ("DATA", 530, "retryable"),
+        ("RCPT", 552, "retryable"),
+        ("MAIL", 552, "discarded"),
+        ("DATA", 552, "discarded"),
+    ],
+)
+def test_a_missing_login_and_too_many_recipients_are_not_for_good(smtp, command, code, state):
+    replies = {"MAIL": "250 OK", "DATA": "250 OK", command: f"{code} No"}
+    smtp.reply_to_sender, smtp.reply_to_data = replies["MAIL"], replies["DATA"]
+    smtp.refusals = {"ann@example.com": replies["RCPT"]} if command == "RCPT" else {}
+    send()
+    assert attempt().state == state
+
+
+def test_an_outage_is_retried_each_hour_for_five_days(smtp, settings):
+    settings.MOUL = settings.MOUL | {"DEFAULTS": {"max_attempts": 3, "backoff": lambda attempt: 1}}
+    send()
+    waits = [delivery.send.backoff(number) for number in range(1, Job.objects.get().max_attempts)]
+    assert max(waits) == 3600
+    assert timedelta(days=5) < timedelta(seconds=sum(waits)) < timedelta(days=5, hours=3)
+
+
+def test_an_error_from_an_http_api_is_retried(api):
+    message = mail.EmailMessage("Hello", "Text", "shop@example.com", ["ann@example.com"])
+    EmailBackend(backend=MAILGUN, **api.options).send_messages([message])
+    api.status = 503
+    assert attempt().state == "retryable"
+    api.status = 200
+    assert (attempt().state, len(api.received)) == ("completed", 1)
+
+
+class Suppressing(BaseEmailBackend):
+    def send_messages(self, messages):
+        return 0
+
+
+def test_a_backend_may_choose_to_send_nothing(smtp, settings):
+    settings.MOUL = {"MAIL_BACKEND": f"{__name__}.Suppressing"}
+    message = mail.EmailMessage(to=["ann@example.com"])
+    EmailBackend().send_messages([message])
+    assert (attempt().state, MailPiece.objects.count()) == ("completed", 0)
+
+
+class Signed(mail.EmailMessage):
+    def message(self, **kwargs):
+        self.body += f"Yours, {self.author}"
+        return super().message(**kwargs)
+
+
+def test_a_message_is_sent_as_it_was_and_the_callers_is_not_changed(smtp):
+    message = Signed("Hello", to=["ann@example.com"])
+    message.author = "Tea"
+    message.send()
+    assert (message.body, message.extra_headers) == ("", {})
+    message.to[0] = "bob@example.com"
+    message.send()
+    drain()
+    assert smtp.recipients == [["ann@example.com"], ["bob@example.com"]]
+    assert [each.get_content().strip() for each in smtp.messages] == ["Yours, Tea"] * 2
+    assert len({each["Message-ID"] for each in smtp.messages}) == 2
+
+
+def test_what_is_needed_and_cannot_be_pickled_is_refused_by_name(smtp, api):
+    message = Signed("Hello", "", "shop@example.com", ["ann@example.com"])
+    message.author = threading.Lock()
+    with pytest.raises(InvalidJob, match="attribute 'author', which cannot be pickled"):
+        message.send()
+
+    class Local(mail.EmailMessage):
+        pass
+
+    with pytest.raises(InvalidJob, match=r"cannot be pickled: .*Local"):
+        Local(to=["ann@example.com"]).send()
+    assert not Job.objects.exists()
+
+    # Without its `merge_data`, each recipient would see the others' addresses.
+    message.merge_data = {"ann@example.com": {"name": threading.Lock()}}
+    EmailBackend(backend=MAILGUN, **api.options).send_messages([message])
+    assert "attribute 'merge_data'" in attempt().error
+    assert not api.received
+
+
+def test_a_message_is_loaded_only_if_one_of_the_sites_keys_signed_it(smtp, settings):
+    send()
+    old_key, settings.SECRET_KEY = settings.SECRET_KEY, "a new key"
+    job = attempt()
+    assert job.state == "retryable"
+    assert "SECRET_KEY_FALLBACKS" in job.error
+    settings.SECRET_KEY_FALLBACKS = [old_key]
+    data = bytes(MailPiece.objects.get().data)
+    MailPiece.objects.update(data=data.replace(b"ann@", b"eve@"))
+    assert "not signed" in attempt().error
+    MailPiece.objects.update(data=data)
+    assert (attempt().state, smtp.recipients) == ("completed", [["ann@example.com"]])
+
+
+def test_a_message_whose_class_is_gone_waits_for_it(smtp, monkeypatch):
+    message = Signed("Hello", to=["ann@example.com"])
+    message.author = "Tea"
+    message.send()
+    with monkeypatch.context() as patch:
+        patch.delitem(globals(), "Signed")
+        job = attempt()
+    assert job.state == "retryable"
+    assert "cannot be loaded" in job.error and "Signed" in job.error
+    assert attempt().state == "completed"
+
+
+def test_check_finds_a_misspelt_backend(settings):
+    misspelt = "django.core.mail.backends.smpt.EmailBackend"
+    settings.MOUL = {"MAIL_BACKEND": misspelt}
+    settings.MAILERS = {"bulk": {"BACKEND": BACKEND, "OPTIONS": {"backend": misspelt}}}
+    first, second = checks.run_checks(tags=["moul"])
+    assert first.msg.startswith("MOUL['MAIL_BACKEND']: ") and "smpt" in first.msg
+    assert second.msg.startswith("MAILERS['bulk']['OPTIONS']['backend']: ")
 
 
 def test_a_default_retry_on_does_not_keep_mail_from_being_retried(smtp, settings):
