@@ -83,6 +83,10 @@ class JobInterrupted(MoulError):
     """The job's node stopped, or could not renew its lease, before the handler had finished."""
 
 
+class JobSuperseded(MoulError):
+    """A newer debounced job started in this one's place, and has no result to give it."""
+
+
 class UpstreamDeleted(MoulError):
     """A job that this one needed was deleted before it completed."""
 

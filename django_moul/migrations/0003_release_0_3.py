@@ -68,4 +68,33 @@ class Migration(migrations.Migration):
             name="run_histogram",
             field=django_moul.fields.JSONTextField(help_text="See `store.totals`.", null=True),
         ),
+        migrations.AddField(
+            model_name="job",
+            name="merges",
+            field=models.IntegerField(
+                help_text="The other enqueues whose work it does.", null=True
+            ),
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="superseded_by",
+            field=django_moul.fields.NameField(
+                help_text="The newer debounced job that started in its place.",
+                max_length=64,
+                null=True,
+            ),
+        ),
+        migrations.RunSQL(
+            [
+                """UPDATE moul_job SET merges = (
+                    SELECT COUNT(*) FROM moul_dependency
+                    WHERE upstream_id = moul_job.id AND is_shared
+                ) WHERE id IN (SELECT upstream_id FROM moul_dependency WHERE is_shared)"""
+            ],
+            reverse_sql=[
+                """UPDATE moul_dependency SET is_shared = TRUE WHERE step IS NOT NULL
+                AND upstream_id IN (SELECT id FROM moul_job WHERE merges > 0)"""
+            ],
+        ),
+        migrations.RemoveField(model_name="dependency", name="is_shared"),
     ]

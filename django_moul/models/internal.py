@@ -69,7 +69,6 @@ class Dependency(Internal):
     # These are set only where the upstream job is a child; see `store.children`.
     step = NameField(max_length=190, null=True, help_text="The wait that enqueued the child.")
     place = models.IntegerField(null=True, help_text="Its place among that wait's children.")
-    is_shared = models.BooleanField(null=True, help_text="It merged into someone else's job.")
 
     class Meta(Internal.Meta):
         db_table = "moul_dependency"

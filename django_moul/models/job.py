@@ -155,6 +155,10 @@ class Job(SavesChanges):
         help_text="Made from its `fair` key. The lanes of a queue take turns.",
     )
     debounce_until = MomentField(null=True, help_text="No later enqueue may put it off past this.")
+    merges = models.IntegerField(null=True, help_text="The other enqueues whose work it does.")
+    superseded_by = NameField(
+        max_length=64, null=True, help_text="The newer debounced job that started in its place."
+    )
     run_when = NameField(max_length=9, null=True, help_text="What it needs of its upstream jobs.")
     waits_for = NameField(
         max_length=8, null=True, help_text="What its handler waits for: sleep, event or children."

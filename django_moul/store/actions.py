@@ -12,7 +12,7 @@ from django.db.models import QuerySet
 
 from django_moul.exceptions import JobCancelled, JobExecuting
 from django_moul.models import Job, Progress
-from django_moul.store import children, references, transitions, waits, workflows
+from django_moul.store import children, references, transitions, unique, waits, workflows
 from django_moul.store.databases import BATCH, Database, batches, database
 from django_moul.store.transitions import Change, Row
 
@@ -100,11 +100,20 @@ def _retry(db: Database, rows: list[Row]) -> int:
 
 
 def _revive(db: Database, rows: list[Row], now: datetime) -> None:
-    afresh: Change = {"scheduled_at": now, "attempt": 0}
+    afresh: Change = {"attempt": 0}
     # Without a cause it no longer counts as failing, until it fails again. Its errors stay.
     afresh |= dict.fromkeys(["discarded_at", "cancelled_at", "expires_at", "cause", "raised_in"])
-    # One that never got past its upstream jobs goes back to waiting for them.
-    moves = [(row, afresh | {"state": "waiting" if row.run_when else "available"}) for row in rows]
+    # A child's delay is part of its parent's flow, which undoing a cancel must not hurry.
+    early = [row.id for row in rows if row.cancelled and row.due > now.timestamp()]
+    not_due = children.among(db, early)
+    moves = []
+    for row in rows:
+        due: Change = {"state": "available", "scheduled_at": now}
+        if row.id in not_due:
+            due = {"state": "scheduled"}
+        if row.run_when:  # It never got past its upstream jobs, so it goes back to waiting.
+            due["state"] = "waiting"
+        moves.append((row, afresh | due))
     transitions.move(db, moves)
     transitions.recheck(db, "dependant", [row.id for row in rows if row.run_when])
 
@@ -116,7 +125,7 @@ def _revive_children(db: Database, parents: list[Row], now: datetime) -> None:
     for job_id, at in Job.objects.filter(pk__in=cancelled).values_list("id", "cancelled_at"):
         by_time[at].append(job_id)
     for at, ids in by_time.items():
-        for rows in children.descendants(db, ids):
+        for rows in children.descendants(db, ids, shared=True):
             same = Job.objects.filter(pk__in=[row.id for row in rows], cancelled_at=at)
             wanted = set(same.values_list("id", flat=True))
             rows = [row for row in rows if row.id in wanted]
@@ -129,14 +138,15 @@ def _cancel(db: Database, rows: list[Row]) -> int:
     now = transitions.now()
     unfinished = [row for row in rows if row.state not in transitions.FINISHED]
     _cancel_alone(db, unfinished, now)
-    for descendants in children.descendants(db, [r.id for r in unfinished if not r.cancelled]):
+    parents = [row.id for row in unfinished if not row.cancelled]
+    for descendants in children.descendants(db, parents, shared=False):
         _cancel_alone(db, descendants, now)
     db.wake()
     return len(unfinished)
 
 
 def _cancel_alone(db: Database, rows: list[Row], now: datetime) -> None:
-    discarded = transitions.discard(JobCancelled("Cancelled."), now) | {"unique_key": None}
+    discarded = transitions.discard(JobCancelled("Cancelled."), now)
     # A running job is only marked. Being watched keeps its outcome off the path that ignores marks.
     moves = [
         (row, {"cancelled_at": now} | ({"watched": True} if row.claim is not None else discarded))
@@ -144,6 +154,7 @@ def _cancel_alone(db: Database, rows: list[Row], now: datetime) -> None:
         if row.state not in transitions.FINISHED and not row.cancelled
     ]
     transitions.move(db, moves)
+    unique.close(db, [row.id for row, _ in moves])
 
 
 def delete(db: Database, rows: list[Row]) -> int:

@@ -15,7 +15,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from django_moul import models, serialization
+from django_moul import serialization
 from django_moul.exceptions import InvalidJob
 from django_moul.store import transitions, waits, workflows
 from django_moul.store.databases import Database, batches
@@ -79,18 +79,14 @@ def wait_for(
 def _enqueue(
     db: Database, job: Claim, step: str, children: Iterable[Prepared], enqueue: Enqueue
 ) -> int:
-    columns = ("job_id", "step", "place", "upstream_id", "outcome", "is_shared")
+    columns = ("job_id", "step", "place", "upstream_id", "outcome")
     total = 0
     for batch in batches(children):
         _refuse_cycle(db, job.id, {id for child in batch for id in child.template.after or ()})
-        others = _unique_jobs(batch)
         ids = enqueue([replace(child, lane=child.lane or job.lane) for child in batch])
         # The new jobs are not committed and the merged ones are locked, so none has finished.
         db.update(ids, watched=True)
-        rows = [
-            (job.id, step, place, child, "pending", child in others)
-            for place, child in enumerate(ids, total)
-        ]
+        rows = [(job.id, step, place, child, "pending") for place, child in enumerate(ids, total)]
         db.insert("moul_dependency", columns, rows)
         total += len(ids)
     return total
@@ -110,12 +106,6 @@ def _refuse_cycle(db: Database, parent: str, after: set[str]) -> None:
         if stuck := held_up & after:
             message = f"A child cannot come after {min(stuck)!r}, which waits for its parent."
             raise InvalidJob(message, "after")
-
-
-def _unique_jobs(children: list[Prepared]) -> set[str]:
-    """The stored jobs into which these might merge."""
-    keys = [child.unique_key for child in children if child.unique_key]
-    return set(models.Job.objects.filter(unique_key__in=keys).values_list("id", flat=True))
 
 
 def _close_all_but(db: Database, job: Claim, step: str | None) -> None:
@@ -214,19 +204,39 @@ def _report_progress(
 # Cancelling and retrying
 
 
-def descendants(db: Database, parents: list[str]) -> Iterator[list[Row]]:
-    """Lock, a batch at a time, the jobs' own children that have not completed, at any depth.
+def descendants(db: Database, parents: list[str], *, shared: bool) -> Iterator[list[Row]]:
+    """Lock, a batch at a time, the jobs' children that have not completed, at any depth.
 
-    The parents must be locked, which keeps them from enqueueing more.
+    A unique child is *shared* if it also does the work of an enqueue from outside these jobs and
+    their descendants. The parents must be locked, which keeps them from enqueueing more.
     """
-    sql = """SELECT upstream_id, is_shared FROM moul_dependency @index(moul_upstream_of)
+    sql = """SELECT upstream_id FROM moul_dependency @index(moul_upstream_of)
         WHERE job_id @in_list AND outcome @in_list AND step IS NOT NULL"""
     unvisited = deque([parents] if parents else [])
-    seen = set(parents)  # Unique jobs can make one job the child of several.
+    seen = set(parents)
+    enqueues = Counter[str]()  # Of each child, by the jobs visited so far.
     while unvisited:
-        found = db.rows(sql, unvisited.popleft(), [*_OPEN, "closed"])
-        own = {child for child, is_shared in found if not is_shared} - seen
-        seen |= own
-        for ids in batches(sorted(own)):
-            yield transitions.lock(db, ids)
-            unvisited.append(ids)
+        found = db.column(sql, unvisited.popleft(), [*_OPEN, "closed"])
+        enqueues.update(found)
+        for ids in batches(sorted(set(found) - seen)):
+            rows = transitions.lock(db, ids)
+            if not shared:
+                merges = _merges(db, ids)
+                rows = [row for row in rows if enqueues[row.id] > merges.get(row.id, 0)]
+            if rows:
+                yield rows
+                seen.update(row.id for row in rows)
+                unvisited.append([row.id for row in rows])
+
+
+def _merges(db: Database, ids: list[str]) -> dict[str, int]:
+    """A locking read, since a caller's snapshot may be older than a merge."""
+    sql = "SELECT id, COALESCE(merges, 0) FROM @by_id(moul_job) WHERE id @in_list @for_update"
+    return dict(db.rows(sql, ids))
+
+
+def among(db: Database, ids: list[str]) -> set[str]:
+    """Those of these jobs that are some job's children."""
+    sql = """SELECT upstream_id FROM moul_dependency @index(moul_dependants_of)
+        WHERE upstream_id @in_list AND step IS NOT NULL"""
+    return set(db.column(sql, ids)) if ids else set()

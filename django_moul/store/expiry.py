@@ -1,7 +1,7 @@
 """Discarding the jobs that have not started by their expiry time."""
 
 from django_moul.exceptions import JobExpired
-from django_moul.store import transitions
+from django_moul.store import transitions, unique
 from django_moul.store.outcomes import Claim
 from django_moul.store.rules import Request, Rule
 
@@ -13,8 +13,8 @@ class Expiry(Rule):
         if not late:
             return jobs
         error = JobExpired("It had not started by its expiry time.")
-        # Without its key, no later enqueue can merge into a job that will never run.
-        change = transitions.discard(error, request.now) | {"unique_key": None}
+        change = transitions.discard(error, request.now)
         rows = transitions.lock(request.db, late)
         transitions.move(request.db, [(row, dict(change)) for row in rows])
+        unique.close(request.db, late)
         return [job for job in jobs if job.id not in late]

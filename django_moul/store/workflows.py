@@ -14,12 +14,13 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
-from django_moul.exceptions import InvalidJob, UpstreamDeleted
+from django_moul.exceptions import InvalidJob, JobSuperseded, UpstreamDeleted
 from django_moul.store import transitions
 from django_moul.store.databases import BATCH, Database, batches
 from django_moul.store.transitions import Change, Row
 
 TWIN = "twin"  # A unique job that takes the result of another, or runs if that one fails.
+SUPERSEDED = "newer"  # A debounced job that takes the result of a newer one, and never runs.
 
 Dependencies = dict[str, tuple[str, ...]]  # Upstream ids by dependant.
 
@@ -166,12 +167,16 @@ def _decision(
     if row.run_when == "finished":
         return None if pending else release
 
+    if row.run_when == SUPERSEDED and (discarded or deleted):
+        why = "A newer job started in its place, and has since been discarded or deleted."
+        return transitions.discard(JobSuperseded(why), now)
+
     # The others run only if an upstream job fails.
     if discarded or deleted:
         return release
     if pending:
         return None
-    result = _upstream_result(db, row.id) if row.run_when == TWIN else None
+    result = _upstream_result(db, row.id) if row.run_when in (TWIN, SUPERSEDED) else None
     return {"state": "completed", "completed_at": now, "result": result}
 
 

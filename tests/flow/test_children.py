@@ -2,7 +2,7 @@ from contextlib import suppress
 
 import pytest
 
-from django_moul import InvalidJob, current_job, emit, enqueue_many, worker
+from django_moul import Debounce, InvalidJob, current_job, emit, enqueue_many, worker
 from django_moul.exceptions import Suspended
 from django_moul.models import Job
 from django_moul.store.outcomes import Ending
@@ -32,6 +32,10 @@ def tree(depth: int, width: int = 2):
 
 @worker(unique=True, queue="unserved")
 def reindex(document: int): ...
+
+
+@worker(unique=Debounce(5), queue="unserved")
+def render(document: int): ...
 
 
 def quietly(body, **options):
@@ -216,6 +220,56 @@ def test_a_cancel_spares_the_job_that_a_unique_child_merged_into(db):
     Job.objects.get(pk=parent).cancel()
     assert Job.objects.exclude(state="discarded").get() == shared
     assert states(parent) == ["discarded"]
+
+
+def flows(*bodies):
+    ids = enqueue_many(map(prepare, bodies))
+    drain(queues=["default"])
+    return [Job.objects.get(pk=each) for each in ids]
+
+
+@pytest.mark.parametrize("merging", [reindex, render])
+def test_a_cancel_spares_a_child_into_which_another_caller_has_merged(db, merging):
+    (parent,) = flows(lambda job: job.run_many("both", map(merging.prepare, [1, 2, 2])))
+    shared = merging.enqueue(1)
+    parent.cancel()
+    assert Job.objects.exclude(state="discarded").get() == shared
+    assert drain(advance=5) == 1
+
+
+def test_a_child_of_two_flows_is_cancelled_only_with_both(db):
+    def body(job):
+        job.run("index", reindex.prepare(1))
+
+    first, second = flows(body, body)
+    child = Job.objects.get(worker=reindex.name)
+    Job.objects.filter(pk__in=[first.id, second.id]).cancel()
+    assert states(child) == ["discarded"]
+    first.retry()
+    second.retry()
+    first.cancel()
+    drain()
+    assert states(first, second, child) == ["discarded", "completed", "completed"]
+
+
+@pytest.mark.parametrize(
+    "retry",
+    [Job.retry, lambda job: Job.objects.retry(include_cancelled=True)],
+    ids=["the parent", "every job"],
+)
+def test_revived_children_are_due_when_they_were(db, retry):
+    def body(job):
+        first = echo.using(id="first", queue="unserved").prepare(1)
+        parts = [first, later.prepare(2), later.using(after="first").prepare(3)]
+        return [part.result for part in job.run_many("parts", parts)]
+
+    (parent,) = flows(body)
+    parent.cancel()
+    retry(parent)
+    drain(advance=90)
+    assert [event.value for event in happened("ran")] == [1]
+    drain(advance=10)
+    assert parent.get_result(0) == [1, 2, 3]
 
 
 def test_one_slot_is_enough_for_a_parent_and_its_children(site):

@@ -1,15 +1,20 @@
+import os
+import random
 from datetime import timedelta
 
 import pytest
+from django.db import transaction
 
-from django_moul import Debounce, InvalidJob, enqueue_many, worker
+from django_moul import Debounce, InvalidJob, current_job, enqueue_many, worker
 from django_moul.models import Job
 from django_moul.store.databases import database
 from django_moul.store.insert import Batch
+from django_moul.store.outcomes import Ending
 from django_moul.testing import drain
 from tests.events import happened, record
 from tests.flow import by_hand
 from tests.flow.test_fairness import tenancy, tenant
+from tests.flow.test_unique import elsewhere, overlapping
 
 
 @worker(unique=Debounce(5, key="{doc}", at_most=60))
@@ -90,6 +95,108 @@ def test_of_twins_that_are_all_due_the_one_with_the_latest_edit_runs(db, clock):
     clock.tick(100)
     assert drain() == 1
     assert texts() == ["c"]
+
+
+def started(*args):
+    job = reindex.enqueue(*args)
+    job.retry()
+    (claim,) = by_hand.claim()
+    return job, claim
+
+
+@pytest.mark.parametrize("ends_first", [True, False])
+@pytest.mark.parametrize("ending", [Ending.FAILED, Ending.SNOOZED, Ending.DISCARDED])
+def test_an_older_job_takes_the_result_of_a_newer_that_has_run(db, ending, ends_first):
+    old, claim = started(1, "old")
+    if ends_first:
+        by_hand.end(claim, ending, delay=60)
+    reindex.enqueue(1, "new")
+    drain(advance=5)
+    by_hand.end(claim, ending, delay=60)
+    old.retry()
+    drain()
+    assert texts() == ["new"]
+    assert old.get_result(0) == "new"
+
+
+def test_a_failed_job_is_retried_while_no_newer_one_of_its_key_has_started(db):
+    _, claim = started(1, "old")
+    by_hand.end(claim, Ending.FAILED, delay=8)
+    reindex.enqueue(2, "other")
+    drain(advance=5)
+    reindex.enqueue(1, "new")
+    drain(advance=5)
+    assert texts() == ["other", "old", "new"]
+
+
+def test_an_older_job_says_why_it_does_not_run_when_the_newer_has_failed(db):
+    old = twin(1, "old")
+    new = twin(1, "new")
+    new.retry()
+    by_hand.end(*by_hand.claim(), Ending.DISCARDED)
+    drain(advance=60)
+    old.refresh_from_db()
+    assert (old.state, texts()) == ("discarded", [])
+    assert old.error.startswith("JobSuperseded")
+    assert Job.objects.retry() == 2
+    drain()
+    assert (old.get_result(0), texts()) == ("new", ["new"])
+
+
+def test_a_flow_that_has_begun_to_wait_goes_on_to_its_end(db):
+    @worker(unique=Debounce(5, key="{doc}"))
+    def publish(doc, text):
+        current_job().sleep("embargo", 60)
+        record("reindex", text=text)
+
+    for text in "ab":
+        publish.enqueue(1, text)
+        drain(advance=10)
+    drain(advance=60)
+    assert texts() == ["a", "b"]
+
+
+@overlapping
+def test_a_newer_job_does_not_slip_past_an_older_that_is_locked(transactional_db):
+    old, claim = started(1, "old")
+    by_hand.end(claim, Ending.DISCARDED)
+    reindex.enqueue(1, "new").retry()
+    with transaction.atomic():
+        old.retry()
+        assert elsewhere(by_hand.claim) == []
+    drain(advance=1)
+    assert texts()[-1] == "new"
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ORACLE_CASES", 8))))
+def test_whatever_happens_an_older_edit_never_starts_after_a_newer(db, clock, seed):
+    chance = random.Random(seed)
+    running = []
+    edits = []
+    for edit in range(60):
+        job = chance.choice([None, *Job.objects.order_by("sequence")])
+        move = chance.choice(["enqueue", "twin", "end", "end", "retry", "retry", "cancel", "prune"])
+        if move in ("enqueue", "twin"):
+            (twin if move == "twin" else reindex.enqueue)(1, edit)
+        elif move == "end" and running:
+            ending = chance.choice(["COMPLETED", "FAILED", "DISCARDED", "SNOOZED", "INTERRUPTED"])
+            by_hand.end(running.pop(chance.randrange(len(running))), Ending[ending], delay=10)
+        elif move == "prune":
+            by_hand.prune_all()
+        elif job and move in ("retry", "cancel"):
+            getattr(job, move)()
+        clock.tick(chance.choice([0.5, 3, 6]))
+        by_hand.catch_up()
+        claims = by_hand.claim(chance.randint(1, 3))
+        running += claims
+        edits += [Job.objects.get(pk=claim.id).args["text"] for claim in claims]
+    assert edits and edits == sorted(edits)
+
+    for claim in running:
+        by_hand.end(claim)
+    drain(advance=100)
+    assert not Job.objects.exclude(state__in=["completed", "discarded"])
 
 
 def test_tenants_do_not_share_a_key(db, settings):
