@@ -1,23 +1,29 @@
-"""The subcommands that report on the whole system: status and health."""
+"""The subcommands that report on the whole system: status, health and schedules."""
 
 import json
 import socket
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
 
+from django_moul.jobs import schedule_actions
+from django_moul.jobs.schedule_actions import Entry
 from django_moul.management.terminal import causes_table, counted, span, table
-from django_moul.models import Job
+from django_moul.models import Job, Schedule
 from django_moul.store import masked, stats
-from django_moul.store.databases import database
+from django_moul.store.databases import batches, database
 from django_moul.store.nodes import live
 
 MAX_EXAMPLES = 50  # Each takes a query. A smaller group's example is its cause.
 MAX_DEAD_NODES = 5
+
+_SCHEDULE_HEADER = ("NAME", "SCOPE", "WORKER", "WHEN", "NEXT RUN", "LAST RUN", "OUTCOME")
 
 
 def status(command: BaseCommand, given: Namespace) -> None:
@@ -107,3 +113,45 @@ def _dead_nodes(nodes: list[stats.DeadNodeStatus]) -> str:
     earlier = len(nodes) - len(rows)
     more = f"\n… and {earlier:,} more in the last day" if earlier else ""
     return table(("DEAD NODE", "DIED", "HOW", "JOBS HELD", "WAS RUNNING"), rows) + more
+
+
+def list_schedules(command: BaseCommand, given: Namespace) -> None:
+    search = given.search or ""
+    rows = chain(schedule_actions.declared(search), _stored_schedules(search))
+    pages = (list(schedule_actions.entries(some)) for some in batches(rows))
+    write = command.stdout.write
+    if given.json:
+        write("[", ending="")
+        for place, entry in enumerate(chain.from_iterable(pages)):
+            write(f"{',' if place else ''}\n{json.dumps(asdict(entry), default=_iso)}", ending="")
+        write("\n]")
+        return
+    is_first = True
+    for page in pages:
+        text = table(_SCHEDULE_HEADER, [_schedule_line(entry) for entry in page])
+        write(text if is_first else text.partition("\n")[2])
+        is_first = False
+    if is_first:
+        write("No schedule matches." if search else "There are no schedules.")
+
+
+def _stored_schedules(search: str) -> Iterator[Schedule]:
+    """Read a batch at a time. `iterator()` needs a server-side cursor, which PgBouncer loses."""
+    for ids in batches(schedule_actions.stored(search).values_list("pk", flat=True)):
+        yield from schedule_actions.stored().filter(pk__in=ids)
+
+
+def _schedule_line(entry: Entry) -> tuple[str, ...]:
+    return (
+        "(declared)" if entry.declared else entry.name,
+        entry.scope or "-",
+        entry.worker,
+        entry.when,
+        _iso(entry.next_run) if entry.next_run else entry.status,
+        _iso(entry.last_run) if entry.last_run else "-",
+        entry.error or entry.job_state or "-",
+    )
+
+
+def _iso(moment: datetime) -> str:
+    return moment.astimezone().isoformat(timespec="seconds")

@@ -17,7 +17,7 @@ from django.db.migrations.recorder import MigrationRecorder
 
 from django_moul import migrations, validation
 from django_moul.exceptions import MoulError
-from django_moul.management import actions, arguments, listing, reports, running, schedules
+from django_moul.management import actions, arguments, listing, reports, running
 from django_moul.management.terminal import printable
 from django_moul.models import Job, alias
 
@@ -29,7 +29,7 @@ SUBCOMMANDS = {
     "cancel": actions.cancel,
     "pause": actions.pause,
     "resume": actions.resume,
-    "schedules": schedules.list_schedules,
+    "schedules": reports.list_schedules,
     "status": reports.status,
     "health": reports.health,
 }
