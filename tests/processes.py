@@ -57,12 +57,15 @@ class Site:
         keys = ("ENGINE", "NAME", "USER", "PASSWORD", "HOST", "PORT")
         return {key: connection.settings_dict[key] for key in keys}
 
-    def python(self, *arguments, env=None, **settings):
+    def python(self, *arguments, **settings):
+        return self.run(sys.executable, "-u", *arguments, **settings)
+
+    def run(self, *command, env=None, **settings):
         settings = {"DATABASES": {"default": self.database}} | settings
         settings["MOUL"] = django_settings.MOUL | settings.get("MOUL", {})
         env = os.environ | {"TEST_SETTINGS": json.dumps(settings)} | (env or {})
         log = self.folder / f"process-{next(self.numbers)}.log"
-        self.processes.append(Process([sys.executable, "-u", *map(str, arguments)], log, env))
+        self.processes.append(Process(list(map(str, command)), log, env))
         return self.processes[-1]
 
     def call(self, function, *arguments, **settings):
@@ -102,3 +105,30 @@ def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+WINDOWS = """
+import os, signal, subprocess, sys
+
+sys.modules["fcntl"] = None
+del os.fork, os.forkpty, os.register_at_fork, os.mkfifo, os.getuid, os.killpg, os.getpgrp
+del os.memfd_create, os.chown
+del signal.SIGHUP, signal.SIGCHLD, signal.pthread_sigmask
+
+
+class Popen(subprocess.Popen):
+    terminate = subprocess.Popen.kill
+
+    def __init__(self, *arguments, pass_fds=(), **options):
+        assert not pass_fds, "A child inherits only its standard streams."
+        super().__init__(*arguments, **options)
+
+
+subprocess.Popen = Popen
+"""
+
+
+def without_posix(folder):
+    """The environment of a Python that lacks what Windows lacks, and where to terminate kills."""
+    (folder / "sitecustomize.py").write_text(WINDOWS)
+    return {"PYTHONPATH": os.pathsep.join([str(folder), os.getcwd()])}

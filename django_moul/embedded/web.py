@@ -1,10 +1,10 @@
-"""The web process's side of `with_worker`: start a keeper, and hold a pipe to it.
+"""The web process's side of `with_worker`: start a launcher, and hold a pipe to it.
 
-    web process --pipe--> keeper --> moul_worker --> nodes
+    web process --> launcher --> moul_worker --> nodes
 
-Nothing is written to the pipe. It closes when the web process ends, even by SIGKILL, and the keeper
-then stops the worker. The web process gets no thread and no signal handler, so it stays safe to
-fork, and its server's own signals work as before.
+The pipe closes when the web process ends, even by SIGKILL, and the worker then stops. The web
+process gets no thread and no signal handler, so it stays safe to fork, and its server's own signals
+work as before.
 """
 
 import atexit
@@ -16,10 +16,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+import psutil
 from django.conf import settings
 from django.core import mail
 
-from django_moul import conf, notify
+from django_moul.engine.processes import IS_POSIX, Child
+from django_moul.notify import folders
 from django_moul.store.databases import database
 
 logger = logging.getLogger("django_moul")
@@ -62,7 +64,7 @@ def with_worker(
     if reload:
         arguments.append("--reload")
     try:
-        _start_keeper(_lock_path(queues), arguments)
+        _start_launcher(_lock_path(queues), arguments)
     except Exception:
         logger.exception("The worker could not be started. The site runs, but its jobs wait.")
     return application
@@ -76,7 +78,8 @@ def _is_test_run() -> bool:
 def _lock_path(queues: str | None) -> str:
     """One lock for each database and choice of queues, so that no site's queues go unserved."""
     digest = hashlib.sha256(repr(queues).encode()).hexdigest()[:16]
-    return f"{notify.folder(database().connection)}/.worker-{digest}.lock"
+    folder = folders.create(database().connection)
+    return os.path.join(folder, f".worker-{digest}.lock") if folder else ""
 
 
 def _environment() -> Mapping[str, str]:
@@ -90,35 +93,39 @@ def _environment() -> Mapping[str, str]:
     }
 
 
-def _start_keeper(lock_path: str, arguments: list[str]) -> None:
-    grace = str(conf.settings().shutdown_grace)
-    keeper = subprocess.Popen(
-        [sys.executable, "-P", "-m", "django_moul.embedded.keeper", lock_path, grace, *arguments],
-        env=_environment(),
-        stdin=subprocess.PIPE,
-        bufsize=0,
-        # Ctrl-C must not reach the worker as well as the site: a second signal means "stop now".
-        start_new_session=True,
-    )
-    pipe = keeper.stdin
-    assert pipe is not None
-    owner = os.getpid()
+def _start_launcher(lock_path: str, arguments: list[str]) -> None:
+    command = [_python(), "-P", "-m", "django_moul.embedded.launcher", lock_path, *arguments]
+    launcher = Child(command, _environment(), stdin=subprocess.DEVNULL)
+    waiting_pid = os.getpid() if _is_servers_main_process() else None
 
     def stop() -> None:
-        pipe.close()
-        if os.getpid() == owner and _is_main_process():
-            keeper.wait()
+        launcher.close()
+        if os.getpid() == waiting_pid:  # A fork inherits this hook.
+            launcher.process.wait()
 
     atexit.register(stop)
-    if hasattr(os, "register_at_fork"):
-        # A forked child's copy of the pipe would keep the worker running after this process ends.
-        os.register_at_fork(after_in_child=pipe.close)
 
 
-def _is_main_process() -> bool:
-    """Whether a shell, a container or a service manager started this very process.
+def _python() -> str:
+    """Where a server embeds Python, as uWSGI does, `sys.executable` may be that server."""
+    is_embedded = not sys.orig_argv or "uwsgi" in sys.modules
+    if not is_embedded:
+        return sys.executable
+    name = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    return os.path.join(sys.exec_prefix, f"bin/{name}" if IS_POSIX else "python.exe")
 
-    Such a process waits for the worker, because a container ends with it. One of a server's
-    children must not wait: it may be leaving to be replaced, and requests would go unanswered.
+
+def _is_servers_main_process() -> bool:
+    """That process waits for the worker, because a container ends with it.
+
+    One of the server's children must not wait: it may be leaving to be replaced, and requests would
+    go unanswered. Such a child runs the same program as its parent, in its parent's process group.
     """
-    return sys.platform != "win32" and os.getpgrp() == os.getpid()
+    if not IS_POSIX:
+        return False
+    if os.getpgrp() == os.getpid():
+        return True
+    try:
+        return psutil.Process(os.getppid()).exe() != psutil.Process().exe()
+    except psutil.Error:  # A server that runs as root has given this child to another user.
+        return False

@@ -14,6 +14,10 @@ class NodeConfig:
     max_memory_mb: int | None = None
     runs_suspects: bool = False  # It runs only the jobs that were running when a node died.
 
+    @property
+    def caps(self) -> dict[str, int]:
+        return {queue: cap for queue, cap in self.queues.items() if cap}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
@@ -29,4 +33,3 @@ class Assignment:
     name: str
     config: NodeConfig
     launch: Launch
-    supervisor_pid: int

@@ -19,7 +19,8 @@ CELL_BYTES = 256
 # In place of an id. The jobs of a batch share one cell, and a token that no other job has.
 WHOLE_BATCH = ""
 
-_HEAD = struct.Struct("<Bq64sB")  # The stage, the claim's token, the job's id, the result's length.
+# The stage, whether the job is repeatable, the claim's token, the job's id, the result's length.
+_HEAD = struct.Struct("<B?q64sB")
 _RESULT_LENGTH_OFFSET = _HEAD.size - 1
 _MAX_RESULT_BYTES = CELL_BYTES - _HEAD.size
 
@@ -39,6 +40,13 @@ class Entry(NamedTuple):
     result: str | None
 
 
+def is_repeatable(claim: Claim) -> bool:
+    """False if interrupting this job, or batch, would discard a job."""
+    if claim.batched_with and not all(map(is_repeatable, claim.batched_with)):
+        return False
+    return claim.max_attempts > 1
+
+
 class Ledger:
     BYTES = CELLS * CELL_BYTES
 
@@ -48,7 +56,9 @@ class Ledger:
 
     def note_start(self, cell: int, claim: Claim) -> None:
         job_id = claim.id if claim.batched_with is None else WHOLE_BATCH
-        _HEAD.pack_into(self._memory, cell, _RUNNING, claim.token, job_id.encode(), 0)
+        _HEAD.pack_into(
+            self._memory, cell, _RUNNING, is_repeatable(claim), claim.token, job_id.encode(), 0
+        )
 
     def note_end(self, cell: int, outcome: Outcome) -> None:
         """The stage is written last, so that a crash halfway leaves the job as running."""
@@ -65,11 +75,18 @@ class Ledger:
         self._memory[cell + _RESULT_LENGTH_OFFSET] = len(result)
         return True
 
+    def has_unrepeatable_job(self) -> bool:
+        """Whether such a job is running now."""
+        start, stop = self.cells.start, self.cells.stop
+        stages = self._memory[start:stop:CELL_BYTES]
+        repeatable = self._memory[start + 1 : stop : CELL_BYTES]
+        return (_RUNNING, False) in zip(stages, repeatable, strict=True)
+
     def read(self) -> dict[tuple[str, int], Entry]:
         """The jobs that have started, by id and token."""
         entries = {}
         for cell in self.cells:
-            stage, token, job_id, length = _HEAD.unpack_from(self._memory, cell)
+            stage, _, token, job_id, length = _HEAD.unpack_from(self._memory, cell)
             if stage:
                 start = cell + _HEAD.size
                 result = self._memory[start : start + length].decode(errors="replace")

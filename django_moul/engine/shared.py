@@ -17,15 +17,26 @@ from typing import IO, Any, Self
 
 from django_moul.engine.ledger import Ledger
 
-# In a node's environment, this holds the descriptor of the file and then that of the lifeline.
+# In a node's environment, this holds the file's descriptor or, if it has one, its name.
 ENVIRONMENT_KEY = "DJANGO_MOUL_NODE"
+MAX_CAPS = 1000  # Queues in `--queues` that may have a cap.
+
+
+class Loan(ctypes.Structure):
+    """Slots of a capped queue that a node leaves to suspects. See `supervisor/caps.py`."""
+
+    slots: int
+    free_at: float  # When the node last read `slots`, and found that its own jobs left them free.
+
+    _fields_ = [("slots", ctypes.c_int), ("free_at", ctypes.c_double)]
 
 
 class SharedState(ctypes.Structure):
     """Times are by `time.monotonic()`, which all the processes on a host agree on."""
 
     lease_ends: float
-    stop_by: float  # When running jobs will be interrupted. Infinite until a stop begins.
+    grace_ends: float  # When repeatable jobs will be interrupted. Infinite until a stop begins.
+    stop_by: float  # When all will be. Infinite unless a stop cannot wait for them.
     heartbeat_at: float  # When the node's event loop last ran.
     progress_at: float  # When its dispatcher last recorded and claimed all that it could.
     ended_at: float  # When it left its unrecorded outcomes as the message.
@@ -33,9 +44,11 @@ class SharedState(ctypes.Structure):
     is_done: bool  # A burst has found nothing more to do.
     is_quiet: bool  # It neither runs a handler nor will start one, so it needs no lease.
     is_hindered: bool  # It claims nothing for now, because its handlers would fail.
+    loans: "ctypes.Array[Loan]"  # In the order of `NodeConfig.caps`.
 
     _fields_ = [
         ("lease_ends", ctypes.c_double),
+        ("grace_ends", ctypes.c_double),
         ("stop_by", ctypes.c_double),
         ("heartbeat_at", ctypes.c_double),
         ("progress_at", ctypes.c_double),
@@ -44,10 +57,13 @@ class SharedState(ctypes.Structure):
         ("is_done", ctypes.c_bool),
         ("is_quiet", ctypes.c_bool),
         ("is_hindered", ctypes.c_bool),
+        ("loans", Loan * MAX_CAPS),
     ]
 
-    def stop(self, by: float) -> None:
-        self.stop_by = min(self.stop_by, by)
+    def stop(self, grace_ends: float, *, waits_for_unrepeatable: bool) -> None:
+        self.grace_ends = min(self.grace_ends, grace_ends)
+        if not waits_for_unrepeatable:
+            self.stop_by = min(self.stop_by, grace_ends)
         self.is_leaving = True
 
 
@@ -68,15 +84,20 @@ class SharedFile:
         if hasattr(os, "memfd_create"):  # On Linux this needs no writable folder.
             file = open(os.memfd_create("moul"), "r+b")  # noqa: SIM115
         else:
-            file = tempfile.TemporaryFile()  # noqa: SIM115
+            file = tempfile.NamedTemporaryFile(prefix="moul-")  # noqa: SIM115
         file.truncate(_MESSAGE_OFFSET)
         return cls(file)
 
     @classmethod
     def inherit(cls) -> Self:
         """In a node, the file that its supervisor has passed on."""
-        fd = int(os.environ[ENVIRONMENT_KEY].split()[0])
-        return cls(open(os.dup(fd), "r+b"))
+        address = os.environ[ENVIRONMENT_KEY]
+        if address.isdigit():
+            os.set_inheritable(int(address), False)
+            descriptor = os.dup(int(address))
+        else:  # Windows lets a temporary file be opened again only with this flag.
+            descriptor = os.open(address, os.O_RDWR | getattr(os, "O_TEMPORARY", 0))
+        return cls(open(descriptor, "r+b"))
 
     def write_message(self, message: object) -> None:
         self.file.seek(_MESSAGE_OFFSET)

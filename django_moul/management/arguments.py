@@ -8,6 +8,7 @@ from typing import Any
 from django.core.management.base import CommandError
 
 from django_moul import options, validation
+from django_moul.engine.shared import MAX_CAPS
 
 EXAMPLE = "example:\n  manage.py moul_worker {}"
 
@@ -137,6 +138,8 @@ def _queues(given: Any) -> Mapping[str, int | None]:
         if name in found:
             raise ValueError("must name each queue once")
         found[options.queue_name(name)] = int(cap) if colon else None
+    if len(list(filter(None, found.values()))) > MAX_CAPS:
+        raise ValueError(f"must have at most {MAX_CAPS} caps")
     return found
 
 

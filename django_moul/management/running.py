@@ -30,7 +30,7 @@ def run(command: BaseCommand, given: Namespace) -> None:
         if is_node():
             run_node()
         elif given.reload and not os.environ.pop(reloading.WATCHED, None):
-            reloading.watch()
+            reloading.Reloader().run()
         else:
             _supervise(command, given)
 

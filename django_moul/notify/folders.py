@@ -29,7 +29,7 @@ def create(connection: Any) -> str | None:
             return path
         os.makedirs(path, 0o700, exist_ok=True)
         # Anyone can make a folder in /tmp, and its owner could fake the death of our nodes.
-        return path if os.lstat(path).st_uid == os.getuid() else None
+        return path if os.lstat(path).st_uid == _user() else None
     except OSError:
         return None
 
@@ -62,6 +62,11 @@ def beside(name: object) -> str:
 def _private(*address: object) -> str | None:
     digest = hashlib.sha256(" ".join(map(str, address)).encode()).hexdigest()[:16]
     try:
-        return os.path.join(tempfile.gettempdir(), f"moul-{os.getuid()}-{digest}")
-    except (OSError, AttributeError):  # No folder is writable, or this is Windows.
+        return os.path.join(tempfile.gettempdir(), f"moul-{_user()}-{digest}")
+    except OSError:  # No folder is writable.
         return None
+
+
+def _user() -> int:
+    """Windows gives each user a temporary folder, and reports 0 as the owner of every file."""
+    return os.getuid() if hasattr(os, "getuid") else 0

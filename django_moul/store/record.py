@@ -32,8 +32,8 @@ logger = logging.getLogger("django_moul.jobs")
 DEPLOY_SECONDS = 3600
 
 _INTERRUPTED = (
-    "Interrupted because its node shut down or lost its lease. Not retried, because max_attempts "
-    "is 1. Give the job more attempts, or give stops more time with MOUL['SHUTDOWN_GRACE']."
+    "Interrupted because its node was made to stop at once, or lost its lease. Not retried, "
+    "because max_attempts is 1. Give the job more attempts if it is safe to repeat."
 )
 _NO_ATTEMPT = {"attempt": Sql("attempt - 1")}
 # An unfinished job counts as failing while it has a cause. Its errors stay.

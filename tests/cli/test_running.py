@@ -12,6 +12,7 @@ from django_moul import enqueue_many, worker
 from django_moul.models import Job, Node
 from tests.app.workers import echo, fail, hold
 from tests.events import happened, reaches, record, until
+from tests.processes import without_posix
 
 
 @worker
@@ -120,3 +121,34 @@ def test_reload_finishes_running_jobs_and_survives_a_syntax_error(site, tmp_path
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 0
     assert not Node.objects.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.on("sqlite")
+@pytest.mark.parametrize("system", ["POSIX", "Windows"])
+def test_reload_starts_the_next_worker_while_a_job_that_cannot_be_repeated_ends(
+    site, tmp_path, system
+):
+    (tmp_path / "edited").mkdir()
+    code = tmp_path / "edited" / "workers.py"
+    code.touch()
+    env = without_posix(tmp_path) if system == "Windows" else {"PYTHONPATH": str(tmp_path)}
+    process = site.worker(
+        "--reload", env=env, INSTALLED_APPS=["django_moul", "edited"], MOUL={"SHUTDOWN_GRACE": 0}
+    )
+    spared, lost = (hold.using(max_attempts=1).enqueue(until=word) for word in ("go", "never"))
+    until(lambda: len(happened("holding")) == 2)
+    code.write_text("# An edit.")
+    until(lambda: "cannot be repeated" in process.output)
+    assert (
+        reaches(echo.enqueue(), "completed").attempted_by != reaches(lost, "executing").attempted_by
+    )
+
+    process.send_signal(signal.SIGINT)
+    until(lambda: process.output.count("Stopping:") == 2)
+    record("go")
+    reaches(spared, "completed")
+    assert process.poll() is None
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 0
+    assert reaches(lost, "discarded", 0).error.startswith("JobInterrupted")

@@ -208,8 +208,10 @@ def test_a_task_or_job_that_a_crash_or_a_stop_discards_sends_one_event(site, set
         expected[reaches(job, "discarded").id] = kind
     expected[end_task_badly.enqueue("hold").id] = "JobInterrupted"
     expected[hold.using(max_attempts=1).enqueue().id] = "JobInterrupted"
-    hold.enqueue()  # It goes back to its queue, which is no failure.
+    repeatable = hold.enqueue()  # It goes back to its queue, which is no failure.
     until(lambda: len(happened("holding")) == 3)
+    process.terminate()
+    reaches(repeatable, "available")
     process.stop()
 
     assert [event.get("logentry") for event in sentry.events() if "exception" not in event] == []

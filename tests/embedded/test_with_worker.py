@@ -3,17 +3,23 @@
 import os
 import signal
 import socket
+import sys
+import sysconfig
 import time
 from contextlib import suppress
+from pathlib import Path
+from subprocess import TimeoutExpired
 
 import httpx
 import psutil
 import pytest
 
+from tests.app.workers import echo
 from tests.embedded.jobs import wait_for_permission
 from tests.events import happened, reaches, record, until
-from tests.processes import is_alive
+from tests.processes import is_alive, without_posix
 
+PROGRAMS = Path(sys.executable).parent
 ENTRY_POINT = """
 from django.core.{kind} import get_{kind}_application
 from django_moul import with_worker
@@ -43,9 +49,12 @@ class Web:
         (self.folder / "web_code.py").write_text(source)
 
     def start(self, *arguments, **settings):
-        imports = {"IMPORTS": ["tests.embedded.jobs", "web_code"]}
-        defaults = {"MOUL": imports, "WSGI_APPLICATION": "web_wsgi.application"}
-        return self.site.python(*arguments, **defaults | settings)
+        return self.run(sys.executable, "-u", *arguments, **settings)
+
+    def run(self, *command, grace=25, **settings):
+        moul = {"IMPORTS": ["tests.embedded.jobs", "web_code"], "SHUTDOWN_GRACE": grace}
+        defaults = {"MOUL": moul, "WSGI_APPLICATION": "web_wsgi.application"}
+        return self.site.run(*command, **defaults | settings)
 
     def script(self, source, **settings):
         return self.start(
@@ -59,9 +68,17 @@ class Web:
         where = ("--port", self.port, "--app-dir", self.folder)
         return self.start("-m", "uvicorn", "web_asgi:application", *where)
 
-    def gunicorn(self, *options):
+    def gunicorn(self, *options, under=(), grace=25):
         where = (f"--bind=127.0.0.1:{self.port}", f"--pythonpath={self.folder}")
-        return self.start("-m", "gunicorn", "web_wsgi", "--no-control-socket", *where, *options)
+        command = (PROGRAMS / "gunicorn", "web_wsgi", "--no-control-socket")
+        return self.run(*under, *command, *where, *options, grace=grace)
+
+    def uwsgi(self, *options):
+        where = (f"--http-socket=127.0.0.1:{self.port}", f"--pythonpath={self.folder}")
+        python = (f"--virtualenv={sys.prefix}", "--module=web_wsgi")
+        # Built for conda's Python, uWSGI does not know where that keeps its libraries.
+        env = {"LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR")}
+        return self.run(PROGRAMS / "uwsgi", "--die-on-term", *python, *where, *options, env=env)
 
     def answers(self):
         with suppress(httpx.TransportError):
@@ -79,37 +96,32 @@ class Web:
                     found.append(process)
         return found
 
-    def keepers(self):
-        return [process for process in self.processes() if is_keeper(process)]
+    def launchers(self):
+        return [process for process in self.processes() if is_launcher(process)]
 
     def workers(self):
         found = []
-        for keeper in self.keepers():
+        for launcher in self.launchers():
             with suppress(psutil.NoSuchProcess):
-                found += keeper.children()
+                found += launcher.children()
         return found
 
     def worker_after(self, old):
-        """Wait for a new worker, and check that it never runs beside another."""
+        """Wait for a worker to succeed this one, and check that only one does."""
+        [new] = until(lambda: [w for w in self.workers() if w != old and is_alive(w)])
+        return new
 
-        def successor():
-            workers = [worker for worker in self.workers() if is_alive(worker)]
-            assert len(workers) <= 1
-            return workers and workers[0] != old and workers[0]
-
-        return until(successor)
-
-    def busy_worker(self):
+    def busy_worker(self, **options):
         """Wait for the worker to be in the middle of a job."""
-        job = wait_for_permission.enqueue()
+        job = wait_for_permission.using(**options).enqueue()
         until(lambda: happened("started", job=job.id), 60)
         [worker] = self.workers()
         return worker, job
 
 
-def is_keeper(process):
+def is_launcher(process):
     with suppress(psutil.Error):
-        return "django_moul.embedded.keeper" in process.cmdline()
+        return "django_moul.embedded.launcher" in process.cmdline()
     return False
 
 
@@ -143,7 +155,7 @@ def test_under_uvicorn_it_runs_jobs_and_the_server_waits_for_them(web):
     assert server.poll() is None
     assert finishes_undisturbed(job)
     server.wait(30)
-    assert not web.keepers()
+    assert not web.launchers()
 
 
 @pytest.mark.slow
@@ -158,7 +170,7 @@ def test_under_runserver_it_follows_a_reload(web):
         return "reloading" in server.output
 
     until(edit_is_noticed)
-    until(lambda: len(web.keepers()) == 2)
+    until(lambda: len(web.launchers()) == 2)
     until(web.answers)  # The site is back while the old worker still finishes its job.
     assert finishes_undisturbed(job)
     new = web.worker_after(old)
@@ -190,11 +202,10 @@ def test_another_web_process_takes_over_after_sigkill_and_after_hup(web):
     first, job = web.busy_worker()
     first.parent().parent().kill()
     until_stopping(server)
-    until(lambda: len(web.keepers()) == 3)  # The orphaned one, and two that wait for its lock.
-    until(web.answers)
-    assert web.workers() == [first]
-    assert finishes_undisturbed(job)
     second = web.worker_after(first)
+    until(web.answers)
+    assert finishes_undisturbed(job)
+    until(lambda: web.workers() == [second])
 
     server.send_signal(signal.SIGHUP)
     web.worker_after(second)
@@ -256,7 +267,7 @@ def test_it_works_without_fcntl_and_replaces_a_killed_worker(web):
 
 @pytest.mark.slow
 @pytest.mark.on("sqlite")
-def test_a_worker_whose_keeper_was_killed_works_on_and_stops_with_the_site(web):
+def test_a_worker_whose_launcher_was_killed_works_on_and_stops_with_the_site(web):
     server = web.script("import time, web_wsgi; time.sleep(100)")
     worker, job = web.busy_worker()
     worker.parent().kill()
@@ -265,6 +276,65 @@ def test_a_worker_whose_keeper_was_killed_works_on_and_stops_with_the_site(web):
     server.kill()
     until(lambda: not web.processes(), 10)
     assert "Stopping: jobs have" in server.output
+
+
+@pytest.mark.slow
+@pytest.mark.on("sqlite")
+@pytest.mark.parametrize("options", [["--master"], ["--master", "--lazy-apps"], []], ids=str)
+def test_under_uwsgi_it_runs_jobs_and_stops_with_the_server(web, options):
+    server = web.uwsgi("--processes=2", *options)
+    worker, job = web.busy_worker()
+    until(web.answers)
+    if "--master" in options:
+        server.send_signal(signal.SIGHUP)  # uWSGI loads the site again.
+        web.worker_after(worker)
+        until(web.answers)
+    os.killpg(server.pid, signal.SIGTERM)
+    until_stopping(server)
+    assert finishes_undisturbed(job)
+    until(lambda: not web.processes())
+
+
+@pytest.mark.slow
+@pytest.mark.on("sqlite")
+def test_under_uv_run_a_preloading_gunicorn_waits_for_the_worker(web):
+    uv_run = (PROGRAMS / "uv", "run", "--no-project", "--offline", f"--python={sys.executable}")
+    server = web.gunicorn("--preload", under=uv_run)
+    worker, job = web.busy_worker()
+    until(web.answers)
+    server.terminate()
+    until_stopping(server)
+    with pytest.raises(TimeoutExpired):
+        server.wait(2)
+    assert finishes_undisturbed(job)
+    assert server.wait(30) == 0
+    assert not is_alive(worker)
+
+
+@pytest.mark.slow
+@pytest.mark.on("sqlite")
+def test_the_next_worker_starts_while_a_job_that_cannot_be_repeated_outlasts_the_grace_time(web):
+    web.write_entry_points("concurrency=1")
+    server = web.gunicorn(grace=0)
+    _, job = web.busy_worker(max_attempts=1)
+    server.send_signal(signal.SIGHUP)
+    until_stopping(server)
+    reaches(echo.enqueue(), "completed")
+    assert finishes_undisturbed(job)
+
+
+@pytest.mark.slow
+def test_without_posix_one_worker_runs_and_a_stop_lets_its_jobs_finish(web):
+    source = f"import os, time; os.chdir('{web.folder}'); import web_wsgi; time.sleep(100)"
+    servers = [web.script(source, env=without_posix(web.folder)) for _ in range(2)]
+    until(lambda: len(web.launchers()) == 2)
+    _, job = web.busy_worker()
+    for server in servers:
+        server.send_signal(signal.SIGINT)
+    until(lambda: any("Stopping: jobs have" in server.output for server in servers))
+    assert finishes_undisturbed(job)
+    until(lambda: not web.processes())
+    assert not (web.folder / "None").exists()
 
 
 @pytest.mark.on("sqlite")

@@ -20,7 +20,7 @@ from tests.app.models import Counter
 from tests.app.workers import aecho, ahold, echo, fail, hold
 from tests.engine.support import exceptions
 from tests.events import happened, reaches, record, until
-from tests.processes import is_alive
+from tests.processes import is_alive, without_posix
 
 
 class ToEvents(logging.Handler):
@@ -91,20 +91,6 @@ def test_a_thread_that_never_ends_does_not_outlast_a_stop(site):
     assert process.stop() == 0
     assert not is_alive(node)
     assert not DeadNode.objects.exists()
-
-
-def without_posix(tmp_path):
-    """The environment of a Python that lacks what Windows lacks."""
-    (tmp_path / "sitecustomize.py").write_text(
-        textwrap.dedent("""
-            import os, select, signal, subprocess, sys
-            sys.modules["fcntl"] = None
-            del os.fork, os.forkpty, os.register_at_fork, os.mkfifo, os.getuid, os.killpg
-            del os.memfd_create, os.chown
-            del signal.SIGHUP, signal.SIGCHLD, signal.pthread_sigmask
-        """)
-    )
-    return {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.getcwd()])}
 
 
 def use_the_site():

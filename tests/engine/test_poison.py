@@ -6,6 +6,7 @@ import resource
 import signal
 import time
 from collections import Counter
+from itertools import accumulate
 
 import pytest
 from django.core.management import call_command
@@ -52,6 +53,13 @@ def overrun(in_transaction: bool):
         transaction.atomic().__enter__()
         Row.objects.count()
     time.sleep(100)
+
+
+@worker(queue="heavy")
+def heavy(seconds: float):
+    record("edge", change=1)
+    time.sleep(seconds)
+    record("edge", change=-1)
 
 
 @worker
@@ -110,11 +118,13 @@ def test_a_stuck_handler_lets_its_neighbours_finish_unless_it_holds_locks(site, 
     assert exceptions(reaches(stuck, "discarded")) == ["TimeoutError"]
 
 
-def test_a_stop_names_the_jobs_that_it_may_cost_and_each_that_it_does(site):
+def test_a_stop_names_the_jobs_that_it_waits_for_and_each_that_a_second_signal_costs(site):
     once = [hold.using(max_attempts=1).enqueue(obedient=obedient) for obedient in (True, False)]
     repeatable = hold.enqueue()
     process = site.worker(MOUL={"SHUTDOWN_GRACE": 0.5})
     until(lambda: len(happened("holding")) == 3)
+    process.send_signal(signal.SIGHUP)
+    reaches(repeatable, "available")
     process.send_signal(signal.SIGHUP)
     assert process.wait(30) == 0
     lines = process.output.splitlines()
@@ -122,7 +132,7 @@ def test_a_stop_names_the_jobs_that_it_may_cost_and_each_that_it_does(site):
     for job in once:
         assert job.id in warning
         (line,) = [line for line in lines if f"{job.id} was discarded" in line]
-        assert "max_attempts" in line and "SHUTDOWN_GRACE" in line
+        assert "max_attempts" in line
     assert repeatable.id not in process.output
     assert reaches(repeatable, "available", 0).attempt == 0
 
@@ -145,3 +155,42 @@ def test_a_suspect_whose_worker_is_paused_does_not_keep_a_burst_running(site):
     call_command("moul_worker", "resume", "default", "--worker", echo.name)
     site.burst()
     reaches(job, "completed", 0)
+
+
+def most_at_once():
+    return max(accumulate(event.change for event in happened("edge")))
+
+
+def make_suspects(ids):
+    Job.objects.filter(pk__in=ids).update(suspect=True, watched=True)
+
+
+@pytest.mark.parametrize(
+    ("cap", "processes"),
+    [
+        (1, 1),
+        pytest.param(2, 1, marks=pytest.mark.slow),
+        pytest.param(1, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_suspects_count_against_the_cap_of_their_queue(site, cap, processes):
+    ids = enqueue_many(heavy.prepare(0.4) for _ in range(8 * cap * processes))
+    make_suspects(ids[::2])
+    site.burst("--queues", f"heavy:{cap}", "--processes", processes)
+    assert set(Job.objects.values_list("state", "attempt")) == {("completed", 1)}
+    assert most_at_once() == cap * processes
+
+
+@pytest.mark.slow
+def test_a_suspect_waits_for_a_slot_of_its_capped_queue_and_holds_up_no_other_queue(site):
+    hold.using(queue="heavy").enqueue()
+    site.worker("--queues", "heavy:1,default")
+    until(lambda: happened("holding"))
+    with transaction.atomic():
+        capped, free = heavy.enqueue(0), echo.enqueue()
+        make_suspects([capped.id, free.id])
+    reaches(free, "completed")
+    reaches(capped, "available", 0)
+    record("go")
+    reaches(capped, "completed")
+    reaches(heavy.enqueue(0), "completed")

@@ -1,12 +1,14 @@
 """Starting, stopping and replacing nodes, and the chores beside them."""
 
+import ctypes
 import shutil
 import signal
 from collections import Counter
 from datetime import timedelta
+from subprocess import TimeoutExpired
 
 import pytest
-from django.db import connection
+from django.db import connection, transaction
 from django.utils import timezone
 
 from django_moul import enqueue_many, notify, worker
@@ -31,6 +33,20 @@ def chain(length: int):
     record("link")
     if length > 1:
         chain.enqueue(length - 1)
+
+
+@worker
+def keep_the_gil(seconds: int):
+    record("holding")
+    ctypes.PyDLL(None).sleep(seconds)
+
+
+@worker
+def hold_a_transaction():
+    with transaction.atomic():
+        Job.objects.count()
+        record("holding")
+        until(lambda: happened("go"))
 
 
 @worker(keep=timedelta(days=30))
@@ -60,13 +76,60 @@ def test_a_signal_lets_running_jobs_finish_and_starts_no_more(site, number):
 
 def test_past_the_grace_time_jobs_go_back_with_no_attempt_used(site):
     jobs = [hold.enqueue(), ahold.enqueue(), hold.enqueue(obedient=False)]
-    once = hold.using(max_attempts=1).enqueue()
     process = site.worker(MOUL={"SHUTDOWN_GRACE": 0.2})
-    until(lambda: len(happened("holding")) == 4)
+    until(lambda: len(happened("holding")) == 3)
     assert process.stop() == 0
     for job in jobs:
         assert (reaches(job, "available", 0).attempt, job.errors) == (0, [])
-    assert exceptions(reaches(once, "discarded", 0)) == ["JobInterrupted"]
+
+
+def test_a_stop_waits_for_jobs_that_cannot_be_repeated_while_the_others_go_back(site):
+    once = [handler.using(max_attempts=1).enqueue() for handler in (hold, ahold)]
+    others = [hold.enqueue(), ahold.enqueue()]
+    process = site.worker(MOUL={"SHUTDOWN_GRACE": 0})
+    until(lambda: len(happened("holding")) == 4)
+    process.terminate()
+    for job in others:
+        assert reaches(job, "available").attempt == 0
+    record("go")
+    assert process.wait(30) == 0
+    for job in once:
+        reaches(job, "completed", 0)
+
+
+@pytest.mark.slow
+@pytest.mark.on("sqlite")
+def test_a_node_that_cannot_answer_a_stop_is_killed_unless_its_job_cannot_be_repeated(site):
+    jobs = [keep_the_gil.using(max_attempts=attempts).enqueue(8) for attempts in (1, 2)]
+    process = site.worker("--processes", 2, "--concurrency", 1, MOUL={"SHUTDOWN_GRACE": 0})
+    until(lambda: len(happened("holding")) == 2)
+    assert process.stop() == 0
+    reaches(jobs[0], "completed", 0)
+    assert reaches(jobs[1], "available", 0).attempt == 0
+
+
+@pytest.mark.slow
+@pytest.mark.on("postgresql")
+def test_a_transaction_that_outlasts_the_grace_time_costs_no_job_that_cannot_be_repeated(site):
+    once = hold.using(max_attempts=1).enqueue()
+    hold_a_transaction.enqueue()
+    process = site.worker(MOUL={"SHUTDOWN_GRACE": 0})
+    until(lambda: len(happened("holding")) == 2)
+    process.terminate()
+    with pytest.raises(TimeoutExpired):
+        process.wait(6)
+    record("go")
+    reaches(once, "completed")
+
+
+@pytest.mark.slow
+@pytest.mark.on("sqlite")
+def test_a_stop_does_not_wait_past_the_timeout_of_a_job_that_cannot_be_repeated(site):
+    job = hold.using(max_attempts=1, timeout=1).enqueue(obedient=False)
+    process = site.worker(MOUL={"SHUTDOWN_GRACE": 0})
+    until(lambda: happened("holding"))
+    assert process.stop() == 0
+    assert exceptions(reaches(job, "discarded", 0)) == ["TimeoutError"]
 
 
 @pytest.mark.slow

@@ -73,6 +73,7 @@ class Dispatcher:
             if time.monotonic() >= self.poller.poll_at:
                 self._poll(db)
             self._slots.crowding.review()
+            self.fetcher.lend(self._shared.loans)
             with suppress(NotLookedFor):
                 self._record_and_claim(db)
             self._workers.look_for_missing()

@@ -4,12 +4,15 @@ Only the dispatcher's thread uses a Fetcher.
 """
 
 import math
+import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from django_moul.engine.config import NodeConfig
 from django_moul.engine.cycle import Cycle
 from django_moul.engine.node.crowding import Crowding
 from django_moul.engine.node.prefetch import Prefetch
+from django_moul.engine.shared import Loan
 from django_moul.store.databases import Database
 from django_moul.store.outcomes import Claim
 
@@ -28,12 +31,23 @@ class Fetcher:
         self._crowding = crowding
         self._unfinished = 0  # Claimed jobs that have no outcome yet.
         # How many more of those each queue may have, for the queues that have a cap.
-        self._places = {queue: cap for queue, cap in config.queues.items() if cap}
+        self._places = config.caps
+        self._lent = dict.fromkeys(config.caps, 0)
         self.prefetch = Prefetch(crowding)
         self.claimed_count = 0
 
     def has_room(self) -> bool:
         return any(sum(self._room(queue)) for queue in self._cycle.ready)
+
+    def lend(self, loans: Iterable[Loan]) -> None:
+        """Leave to suspects the slots of capped queues that the supervisor asks for."""
+        for queue, loan in zip(self._lent, loans, strict=False):
+            read_at = time.monotonic()
+            slots = loan.slots
+            self._places[queue] -= slots - self._lent[queue]
+            self._lent[queue] = slots
+            if self._places[queue] >= 0:
+                loan.free_at = read_at
 
     def claim(self, db: Database) -> list[Claim]:
         """Nothing counts as claimed until `note_committed`, since the transaction may fail."""

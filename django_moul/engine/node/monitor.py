@@ -1,7 +1,6 @@
 """Watching a node from its own event loop, for the reasons that it must make way or leave."""
 
 import logging
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,11 +10,12 @@ import psutil
 
 from django_moul import conf, reporting, runtime
 from django_moul.engine import callbacks
+from django_moul.engine.attempt import Attempt
 from django_moul.engine.config import Assignment
 from django_moul.engine.connections import has_descriptors
+from django_moul.engine.ledger import is_repeatable
 from django_moul.engine.node.dispatcher import Dispatcher
 from django_moul.engine.node.slots import Slots
-from django_moul.engine.owners import is_alive
 from django_moul.engine.shared import SharedState
 from django_moul.timing import timing
 
@@ -32,11 +32,10 @@ class Monitor:
     ) -> None:
         self._name = assignment.name
         self._config = assignment.config
-        self._supervisor = psutil.Process(assignment.supervisor_pid)
         self._shared = shared
         self._slots = slots
         self._dispatcher = dispatcher
-        self._has_warned_of_stop = False
+        self._has_announced_stop = False
         self._checked = runtime.Cond()
         self.check_now = runtime.Cond()
         self.must_leave_now = False
@@ -48,21 +47,14 @@ class Monitor:
 
     async def check(self) -> None:
         self._shared.heartbeat_at = time.monotonic()
-        self._check_supervisor()
         self._check_lease()
         self._check_handlers()
         self._check_limits()
-        self._warn_of_stop()
+        self._follow_stop()
         self._checked.broadcast()
         is_brisk = self._shared.is_leaving or self._config.max_jobs
         pause = BRISK_SECONDS if is_brisk else timing().check_every
         await runtime.with_timeout_opt(pause, self.check_now.wait)
-
-    def _check_supervisor(self) -> None:
-        """Without a supervisor, our jobs may be given to another node at any moment."""
-        with suppress(OSError):  # With no descriptor to spare, we cannot tell.
-            if not is_alive(self._supervisor):
-                os._exit(1)
 
     def _check_lease(self) -> None:
         is_ending = self._dispatcher.lease_is_ending
@@ -80,13 +72,20 @@ class Monitor:
             if attempt.is_stuck:
                 reason = f"{attempt.worker} {attempt.id} will not stop"
                 reporting.about(attempt.worker, partial(self._retire, reason, jobs_logger.error))
-                # Its locks may hold up anyone, the node's other jobs too, so they cannot go on.
-                if self._slots.orm_threads.in_transaction(attempt):
-                    self._shared.stop(by=time.monotonic() + conf.settings().shutdown_grace)
+                if self._may_hold_locks_for_ever(attempt):
+                    # It may hold up anyone, the node's other jobs too, so they cannot go on.
+                    grace_ends = time.monotonic() + conf.settings().shutdown_grace
+                    self._shared.stop(grace_ends, waits_for_unrepeatable=False)
         if callbacks.are_blocked_for(timing().lease):
             self._retire("a signal receiver or a log handler has been blocked for a lease")
         if self._shared.is_hindered and not has_descriptors():
             self._retire("its handlers have used up its file descriptors")
+
+    def _may_hold_locks_for_ever(self, attempt: Attempt) -> bool:
+        """A handler that has only outlasted a stop's grace time shows no sign of hanging."""
+        told_to_end_at = min(attempt.deadline, attempt.interrupted_at)
+        is_hanging = told_to_end_at < self._shared.grace_ends
+        return is_hanging and bool(self._slots.orm_threads.in_transaction(attempt))
 
     def _check_limits(self) -> None:
         fetcher = self._dispatcher.fetcher
@@ -106,17 +105,32 @@ class Monitor:
             self._shared.is_leaving = True
             self._dispatcher.poller.wake()
 
-    def _warn_of_stop(self) -> None:
-        """Name what the stop may cost now, while there is time for someone to read it."""
-        if self._has_warned_of_stop or self._shared.stop_by == float("inf"):
+    def _follow_stop(self) -> None:
+        if self._shared.grace_ends == float("inf"):
             return
-        self._has_warned_of_stop = True
-        self._dispatcher.poller.wake()
-        at_risk = [f"{a.worker} {a.id}" for a in self._slots.running.copy() if a.max_attempts == 1]
-        if at_risk:
-            logger.warning(
-                "These jobs cannot be repeated, so each is discarded unless it ends in %.0f s: %s",
-                max(0, self._shared.stop_by - time.monotonic()),
-                ", ".join(at_risk[:MAX_NAMED]),
-                extra={"never_merge": True},
-            )
+        if not self._has_announced_stop:
+            self._has_announced_stop = True
+            self._dispatcher.poller.wake()
+            self._name_unrepeatable_jobs()
+        if time.monotonic() >= self._shared.grace_ends:
+            for attempt in self._slots.running.copy():
+                if is_repeatable(attempt.claim):
+                    self._slots.interrupt(attempt)
+
+    def _name_unrepeatable_jobs(self) -> None:
+        """Whoever waits for the stop, or is about to force it, should know what is at stake."""
+        running = self._slots.running.copy()
+        names = [f"{a.worker} {a.id}" for a in running if not is_repeatable(a.claim)]
+        if not names:
+            return
+        seconds_left = max(0, self._shared.stop_by - time.monotonic())
+        if seconds_left == float("inf"):
+            consequence = "the stop waits for them, and a second signal would discard them"
+        else:
+            consequence = f"each is discarded unless it ends in {seconds_left:.0f} s"
+        logger.warning(
+            "These jobs cannot be repeated, so %s: %s",
+            consequence,
+            ", ".join(names[:MAX_NAMED]),
+            extra={"never_merge": True},
+        )

@@ -18,17 +18,18 @@ from asgiref.sync import ThreadSensitiveContext
 from django.dispatch import Signal
 
 from django_moul import conf, notify, runtime, signals
-from django_moul.engine import callbacks, stop_signals, subprocesses
+from django_moul.engine import callbacks, processes, subprocesses
 from django_moul.engine.config import Assignment
 from django_moul.engine.database_thread import DatabaseThread
-from django_moul.engine.node import left_open, lifeline
+from django_moul.engine.ledger import is_repeatable
+from django_moul.engine.node import left_open
 from django_moul.engine.node.dispatcher import Dispatcher
 from django_moul.engine.node.monitor import Monitor
 from django_moul.engine.node.orm_threads import OrmThreadPool
 from django_moul.engine.node.slots import Slots
 from django_moul.engine.node.step_writer import StepWriter
 from django_moul.engine.serial import SerialExecutor
-from django_moul.engine.shared import SharedFile
+from django_moul.engine.shared import ENVIRONMENT_KEY, SharedFile
 from django_moul.jobs import layers
 from django_moul.models import Node as NodeRow
 from django_moul.notify.fifo import FifoListener
@@ -47,7 +48,10 @@ RECEIVER_SECONDS = 5  # A node that is leaving waits this long for any one recei
 def run_node() -> None:
     """Be the node that a supervisor has started this process to be."""
     file = SharedFile.inherit()
-    lifeline.hold()
+    del os.environ[ENVIRONMENT_KEY]  # A handler's subprocess would take itself for a node.
+    supervisor = processes.Parent.inherit()
+    assert supervisor
+    supervisor.die_with_it()  # Without it, our jobs may be given to another node at any moment.
     Node(file.read_message(), file).run()
 
 
@@ -61,8 +65,8 @@ class Node:
     def run(self) -> None:
         sys.setswitchinterval(SWITCH_SECONDS)
         write_lock.act_as_node()
-        stop_signals.reset_in_forks()
-        with callbacks.running(), stop_signals.calling(self._stop):
+        processes.reset_signals_in_forks()
+        with callbacks.running(), processes.on_stop_signals(self._stop):
             self._send(signals.node_started)
             disconnect()
             loop_thread = SerialExecutor().start("moul-loop")
@@ -94,7 +98,7 @@ class Node:
         until = self._monitor.until
         await until(lambda: self._shared.is_leaving)
         callbacks.signal_thread.call_soon(partial(self._send, signals.node_stopping))
-        await until(lambda: not self._is_working() or self._is_out_of_time())
+        await until(lambda: not self._has_jobs_to_wait_for())
         self._slots.interrupt_all()
         await runtime.with_timeout_opt(LAST_CALL_SECONDS, partial(until, self._is_all_recorded))
         await self._send_last_signal()
@@ -131,17 +135,20 @@ class Node:
             raise runtime.BreakFromSpawnLoop
 
     def _stop(self) -> None:
-        self._shared.stop(by=time.monotonic() + conf.settings().shutdown_grace)
+        grace_ends = time.monotonic() + conf.settings().shutdown_grace
+        self._shared.stop(grace_ends, waits_for_unrepeatable=True)
 
     def _send(self, signal: Signal) -> None:
         signal.send_robust(NodeRow, node=self._assignment.name)
 
-    def _is_working(self) -> bool:
+    def _has_jobs_to_wait_for(self) -> bool:
         held = self._dispatcher.recorder.held.copy()
-        return any(not (attempt.outcome or attempt.is_stuck) for attempt in held)
-
-    def _is_out_of_time(self) -> bool:
-        return time.monotonic() >= self._shared.stop_by
+        working = [attempt for attempt in held if not (attempt.outcome or attempt.is_stuck)]
+        now = time.monotonic()
+        if now < self._shared.grace_ends:
+            return bool(working)
+        has_unrepeatable = not all(is_repeatable(attempt.claim) for attempt in working)
+        return has_unrepeatable and now < self._shared.stop_by
 
     def _is_all_recorded(self) -> bool:
         held = self._dispatcher.recorder.held.copy()
@@ -170,7 +177,7 @@ class Node:
 
         def is_over() -> bool:
             is_blocked = callbacks.signal_thread.is_blocked_for(RECEIVER_SECONDS)
-            return sent.done() or is_blocked or self._is_out_of_time()
+            return sent.done() or is_blocked or time.monotonic() >= self._shared.grace_ends
 
         await self._monitor.until(is_over)
 

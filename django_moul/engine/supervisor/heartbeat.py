@@ -4,6 +4,7 @@ The supervisor renews them, not the nodes, so a handler that holds the GIL is no
 The statements run on a thread that does nothing else, so none of the project's code can delay one.
 """
 
+import logging
 import socket
 import time
 from collections.abc import Mapping
@@ -11,9 +12,12 @@ from functools import partial
 
 from django_moul import runtime
 from django_moul.engine.database_thread import DatabaseThread
+from django_moul.engine.supervisor import lease_files
 from django_moul.engine.supervisor.process import NodeProcess
 from django_moul.store import nodes
 from django_moul.timing import timing
+
+logger = logging.getLogger("django_moul")
 
 
 class Heartbeat:
@@ -57,6 +61,26 @@ class Heartbeat:
             else:
                 process.shared.lease_ends = max(process.shared.lease_ends, began + timing().lease)
         await runtime.sleep(timing().renew_every)
+
+    def replace_if_stalled(self, process: NodeProcess) -> None:
+        """A new node helps only if the database answers us, and has for a while."""
+        shared = process.shared
+        if shared.is_leaving or not process.has_worked or self.is_cut_off:
+            return
+        stalled_for = time.monotonic() - max(shared.progress_at, self.judge_from)
+        if stalled_for > timing().replace_after:
+            reason = "it can neither claim jobs nor record them"
+            logger.error("Replacing node %s: %s.", process.name, reason)
+            shared.is_leaving = True
+
+
+def extend_by_file(process: NodeProcess, folder: str | None) -> None:
+    """A lease that has ended is not revived, since a rescuer may have acted on it already."""
+    now = time.monotonic()
+    if now >= process.shared.lease_ends:
+        return
+    if lease_files.extend(folder, process.name, time.time() + timing().lease):
+        process.shared.lease_ends = now + timing().lease
 
 
 def _trouble(process: NodeProcess) -> str | None:

@@ -6,23 +6,31 @@ at import, such as a log listener, and is unsafe after a database driver has con
 Everything here runs on the supervisor's event loop, but for the thread that waits for the exit.
 """
 
+import logging
 import os
 import secrets
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from django_moul.engine.config import Assignment, Launch, NodeConfig
+from django_moul.engine.processes import IS_POSIX, Child
 from django_moul.engine.shared import ENVIRONMENT_KEY, SharedFile
 from django_moul.engine.supervisor.release import Remains
 from django_moul.notify.fifo import FifoListener
-from django_moul.timing import START_SECONDS
+from django_moul.timing import (
+    EXIT_SECONDS,
+    LAST_CALL_SECONDS,
+    LAST_HOOKS_SECONDS,
+    START_SECONDS,
+    timing,
+)
+
+logger = logging.getLogger("django_moul")
 
 
 class NodeProcess:
@@ -31,59 +39,38 @@ class NodeProcess:
         self.config = config
         self._file = SharedFile.create()
         self.shared = self._file.state
+        self.shared.grace_ends = float("inf")
         self.shared.stop_by = float("inf")
         self.shared.is_quiet = True
+        self.waited_until = 0.0  # When a stop was last held up by one of its unrepeatable jobs.
         self._fifo = FifoListener.create(folder, self.name)
-        # Nothing is written to this pipe. The node's end of it shows when the supervisor dies.
-        self._lifeline = os.pipe()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._killed_for: str | None = None
         self._is_blameless = False
 
     def start(self, launch: Launch, on_exit: Callable[[], object]) -> None:
         """`on_exit` is called on another thread."""
-        self._file.write_message(
-            Assignment(
-                name=self.name, config=self.config, launch=launch, supervisor_pid=os.getpid()
-            )
-        )
+        self._file.write_message(Assignment(name=self.name, config=self.config, launch=launch))
         self.shared.heartbeat_at = time.monotonic() + START_SECONDS
-        process = self._process = subprocess.Popen(launch.command, **self._popen_options())
+        environment = os.environ | {ENVIRONMENT_KEY: str(self._file.file.name)}
+        if getattr(sys.stdout, "write_through", False):  # Python was started with -u.
+            environment["PYTHONUNBUFFERED"] = "1"
+        self._child = Child(launch.command, environment, descriptors=[self._file.file.fileno()])
+        process = self._child.process
 
         def wait() -> None:
             process.wait()
-            self._kill_subprocesses()
+            _kill_group(process.pid)
             with suppress(RuntimeError):  # The supervisor's event loop may have closed.
                 on_exit()
 
         self._waiter = threading.Thread(target=wait, name="moul-wait", daemon=True)
         self._waiter.start()
 
-    def _popen_options(self) -> dict[str, Any]:
-        """The node gets a process group of its own.
-
-        Ctrl-C then reaches only the supervisor, and the node's subprocesses can be ended with it.
-        """
-        environment = dict(os.environ)
-        if getattr(sys.stdout, "write_through", False):  # Python was started with -u.
-            environment["PYTHONUNBUFFERED"] = "1"
-        if sys.platform == "win32":  # There a child inherits only its standard streams.
-            return {
-                "env": environment | {ENVIRONMENT_KEY: "0"},
-                "stdin": self._file.file,
-                "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
-            }
-        fds = [self._file.file.fileno(), self._lifeline[0]]
-        return {
-            "env": environment | {ENVIRONMENT_KEY: " ".join(map(str, fds))},
-            "pass_fds": fds,
-            "start_new_session": True,
-        }
-
     @property
     def has_exited(self) -> bool:
         """Also true of a node that was never started."""
-        return self._process is None or self._process.returncode is not None
+        return self._child is None or self._child.process.returncode is not None
 
     @property
     def has_worked(self) -> bool:
@@ -91,20 +78,34 @@ class NodeProcess:
 
     def kill(self, reason: str, *, is_blameless: bool) -> None:
         """`is_blameless` says that none of the node's jobs can be the cause."""
-        if self._process and not self.has_exited:
+        if self._child and not self.has_exited:
             if self._killed_for is None:
                 self._killed_for = reason
                 self._is_blameless = is_blameless
-            self._process.kill()
+            self._child.process.kill()
 
-    def _kill_subprocesses(self) -> None:
-        if self._process and hasattr(os, "killpg"):
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+    def kill_if_overdue(self) -> None:
+        """Do to the node what it should have done itself, but could not."""
+        now = time.monotonic()
+        shared = self.shared
+        # The ledger is asked, not the node, since a handler may be holding the GIL.
+        if now > shared.grace_ends and self._file.ledger.has_unrepeatable_job():
+            self.waited_until = now
+        leave_at = min(shared.stop_by, max(shared.grace_ends, self.waited_until))
+        if now > leave_at + LAST_CALL_SECONDS + LAST_HOOKS_SECONDS:
+            self.kill("it did not stop", is_blameless=True)
+        elif shared.ended_at:
+            if now > shared.ended_at + EXIT_SECONDS:
+                logger.warning("Killing node %s: an exit hook or a thread holds it up.", self.name)
+                self.kill("it did not exit", is_blameless=True)
+        elif now > shared.lease_ends - timing().kill_margin and not shared.is_quiet:
+            self.kill("its lease was ending", is_blameless=True)
+        elif now > shared.heartbeat_at + timing().hung_after:
+            self.kill("its event loop was blocked for ten leases", is_blameless=False)
 
     def remains(self) -> Remains:
         """What can be known of the node, once it has exited."""
-        if self._process is None:
+        if self._child is None:
             return Remains(death=None, ledger={})
         self._waiter.join()  # Its subprocesses must be gone too before its jobs run again.
         ledger = self._file.ledger.read()
@@ -112,14 +113,22 @@ class NodeProcess:
             return Remains(death=None, ledger=ledger, outcomes=self._file.read_message())
         if self._is_blameless:
             return Remains(death=None, ledger=ledger)
-        return Remains(death=self._killed_for or _describe(self._process.returncode), ledger=ledger)
+        death = self._killed_for or _describe(self._child.process.returncode)
+        return Remains(death=death, ledger=ledger)
 
     def close(self) -> None:
         self._file.file.close()
         if self._fifo:
             self._fifo.close()
-        for fd in self._lifeline:
-            os.close(fd)
+        if self._child:
+            self._child.close()
+
+
+def _kill_group(pid: int) -> None:
+    """End the subprocesses that a node has left."""
+    if IS_POSIX:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
 
 
 def _describe(exit_code: int) -> str:

@@ -7,7 +7,6 @@ It is one task group, whose loops call three threads for whatever may block:
     ├── release dead nodes' jobs         rescuer thread
     ├── start nodes for suspects         rescuer thread
     ├── tick schedules, prune old jobs   chores thread
-    ├── stop if its owners are gone
     └── keep a node, for each process
         └── outlive it, then release its jobs
 
@@ -18,16 +17,18 @@ import asyncio
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from django_moul import conf, notify, runtime
-from django_moul.engine import callbacks, stop_signals
+from django_moul.engine import callbacks
 from django_moul.engine.config import Launch, NodeConfig
 from django_moul.engine.database_thread import DatabaseThread
-from django_moul.engine.owners import Owners
-from django_moul.engine.supervisor import chores, watchdog
-from django_moul.engine.supervisor.heartbeat import Heartbeat
+from django_moul.engine.processes import Parent, on_stop_signals
+from django_moul.engine.supervisor import chores
+from django_moul.engine.supervisor.caps import BorrowedSlots
+from django_moul.engine.supervisor.heartbeat import Heartbeat, extend_by_file
 from django_moul.engine.supervisor.process import NodeProcess
 from django_moul.engine.supervisor.release import release_jobs_of
 from django_moul.engine.supervisor.rescuer import Rescuer
@@ -83,13 +84,18 @@ class Supervisor:
         self._chores_thread = DatabaseThread("moul-chores")
         self._changed = runtime.Cond()  # A node has exited, or a stop has begun.
         self._released = runtime.Cond()
-        self._stop_by = float("inf")
-        self._owners = Owners()
+        self._borrowed = BorrowedSlots(config, process_count)
+        self._awaiting_a_node: set[str] = set()  # Queues whose suspects have one on its way.
+        self._was_signalled = False
+        self._grace_ends = float("inf")
+        self._waited_until = 0.0  # When a stop was last held up by an unrepeatable job.
 
     async def run(self) -> None:
         self._folder = folders.create(self._db.connection)
         self._call_on_loop = asyncio.get_running_loop().call_soon_threadsafe
-        with stop_signals.calling(partial(self._call_on_loop, self._stop)):
+        if parent := Parent.inherit():
+            parent.follow(self._follow_parent)
+        with on_stop_signals(partial(self._call_on_loop, self._note_signal)):
             try:
                 await runtime.with_task_group(self._run_loops)
                 await self._unless(self._is_out_of_time, self._finish)
@@ -104,22 +110,29 @@ class Supervisor:
         urgently = dataclasses.replace(RETRY, maximum=timing().retry_renewal_within)
         group.spawn_loop(self._heartbeat.renew, no_wait=True, retry=urgently)
         for chore in chores.tick, chores.prune_jobs:
-            group.spawn_loop(partial(chore, self._chores_thread), no_wait=True, retry=RETRY)
-        group.spawn_loop(self._follow_owners, no_wait=True, retry=RETRY)
+            group.spawn_loop(partial(self._do_chore, chore), no_wait=True, retry=RETRY)
         if self._config.burst:
             await self._unless(self._is_stopping, self._rescue_before_burst)
         group.spawn_loop(self._rescue, no_wait=True, retry=RETRY)
         group.spawn_loop(partial(self._serve_suspects, group), no_wait=True, retry=RETRY)
-        for _ in range(self._process_count):
-            group.spawn(partial(self._keep_a_node, group))
+        for number in range(self._process_count):
+            group.spawn(partial(self._keep_a_node, group, number))
+
+    async def _do_chore(self, chore: Callable[[DatabaseThread], Awaitable[None]]) -> None:
+        """A stop can take hours, in which this code's schedules may have been deployed away."""
+        if self._is_stopping():
+            raise runtime.BreakFromSpawnLoop
+        await chore(self._chores_thread)
 
     # Nodes
 
-    async def _keep_a_node(self, group: runtime.TaskGroup) -> None:
+    async def _keep_a_node(self, group: runtime.TaskGroup, number: int) -> None:
         """Start a node, and another as soon as that one claims no more."""
         delays = RESTART.delays()
         while not self._is_stopping():
-            process = await self._start(self._config)
+            process = self._new_process(self._config)
+            self._borrowed.add_lender(number, process)
+            await self._start(process)
             outlived = group.spawn(partial(self._outlive, process))
             await self._until(partial(_claims_no_more, process))
             if self._is_stopping() or process.shared.is_done:
@@ -134,22 +147,39 @@ class Supervisor:
                 await self._unless(self._is_stopping, partial(runtime.sleep, next(delays)))
 
     async def _serve_suspects(self, group: runtime.TaskGroup) -> None:
-        """Start a node of one slot if suspects are waiting, and those that we have are busy."""
+        """Start a node of one slot where suspects are waiting, and those that we have are busy."""
         await runtime.with_timeout_opt(SUSPECT_POLL_SECONDS, self._released.wait)
-        ours = [p for p in self._processes.values() if p.config.runs_suspects]
-        is_full = len(ours) >= min(self._config.concurrency, MAX_SUSPECT_NODES)
-        if self._is_stopping() or is_full or not all(process.has_worked for process in ours):
+        if self._is_stopping():
             return
-        if await self._rescuer_thread.call(partial(suspects.waiting, served=self._config.queues)):
-            config = dataclasses.replace(
-                self._config, concurrency=1, burst=True, runs_suspects=True
-            )
-            group.spawn(partial(self._outlive, await self._start(config)))
+        most = min(self._config.concurrency, MAX_SUSPECT_NODES)
+        waiting = partial(suspects.waiting, served=self._config.queues)
+        for queue in await self._rescuer_thread.call(waiting):
+            has_slot = self._borrowed.counts.total() < most and self._borrowed.can_borrow(queue)
+            if has_slot and queue not in self._awaiting_a_node:
+                self._awaiting_a_node.add(queue)
+                asked_at = self._borrowed.borrow(queue)
+                group.spawn(partial(self._run_suspects, group, queue, asked_at))
 
-    async def _start(self, config: NodeConfig) -> NodeProcess:
+    async def _run_suspects(self, group: runtime.TaskGroup, queue: str, asked_at: float) -> None:
+        await self._until(lambda: self._is_stopping() or self._borrowed.is_free(queue, asked_at))
+        config = dataclasses.replace(
+            self._config, queues={queue: None}, concurrency=1, burst=True, runs_suspects=True
+        )
+        process = self._new_process(config)
+        await self._start(process)
+        group.spawn(partial(self._outlive, process))
+        await self._until(lambda: process.has_worked or process.has_exited)
+        self._awaiting_a_node.remove(queue)
+        await self._until(lambda: process.has_exited)
+        self._borrowed.give_back(queue)
+
+    def _new_process(self, config: NodeConfig) -> NodeProcess:
         # The folder is made each time, since a cleaner of old files may have removed it.
         process = NodeProcess(config, folders.create(self._db.connection))
         self._processes[process.name] = process
+        return process
+
+    async def _start(self, process: NodeProcess) -> None:
         register = partial(runtime.retry, RETRY, partial(self._heartbeat.register, process))
         await self._unless(self._is_stopping, register)
         if not self._is_stopping():
@@ -157,16 +187,16 @@ class Supervisor:
                 process.start(self._launch, partial(self._call_on_loop, self._changed.broadcast))
             except OSError:
                 logger.exception("Cannot start a node.")
-        return process
 
     async def _outlive(self, process: NodeProcess) -> None:
         """Wait for a node to exit, ending it if need be, and release its jobs."""
         try:
             while not process.has_exited:
                 if self._db.has_one_writer:
-                    watchdog.extend_by_file(process, self._folder)
-                watchdog.kill_if_overdue(process)
-                watchdog.replace_if_stalled(process, self._heartbeat)
+                    extend_by_file(process, self._folder)
+                process.kill_if_overdue()
+                self._waited_until = max(self._waited_until, process.waited_until)
+                self._heartbeat.replace_if_stalled(process)
                 await self._pause()
             await self._unless(self._is_out_of_time, partial(self._release, process))
             self._released.broadcast()
@@ -205,26 +235,29 @@ class Supervisor:
     # Stopping
 
     def _is_stopping(self) -> bool:
-        return self._stop_by < float("inf")
+        return self._grace_ends < float("inf")
 
-    def _stop(self) -> None:
-        grace = 0 if self._is_stopping() else conf.settings().shutdown_grace
-        self._stop_by = min(self._stop_by, time.monotonic() + grace)
+    def _note_signal(self) -> None:
+        self._stop(now=self._was_signalled)
+        self._was_signalled = True
+
+    def _follow_parent(self, now: bool) -> None:
+        with suppress(RuntimeError):  # This is another thread, and the loop may have closed.
+            self._call_on_loop(self._stop, now)
+
+    def _stop(self, now: bool) -> None:
+        grace = 0 if now else conf.settings().shutdown_grace
+        if not (now or self._is_stopping()):
+            logger.info("Stopping: jobs have %g s to finish. A second signal stops them.", grace)
+        self._grace_ends = min(self._grace_ends, time.monotonic() + grace)
         for process in self._processes.values():
-            process.shared.stop(by=self._stop_by)
+            process.shared.stop(self._grace_ends, waits_for_unrepeatable=not now)
         fifo.notify(self._folder, notify.ANYTHING)
         self._changed.broadcast()
-        if grace:
-            logger.info("Stopping: jobs have %g s to finish. Signal again to stop now.", grace)
-
-    async def _follow_owners(self) -> None:
-        await self._pause()
-        if self._owners.are_gone and not self._is_stopping():
-            self._stop()
 
     def _is_out_of_time(self) -> bool:
         overtime = LAST_CALL_SECONDS + LAST_HOOKS_SECONDS + LAST_RELEASE_SECONDS
-        return time.monotonic() > self._stop_by + overtime
+        return time.monotonic() > max(self._grace_ends, self._waited_until) + overtime
 
     async def _unless(self, condition: Callable[[], bool], work: runtime.Fn[object]) -> None:
         """Do the work, but give it up as soon as the condition holds."""
