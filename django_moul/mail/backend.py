@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from django.core.mail import EmailMessage
 from django.core.mail.backends import console, filebased, locmem, smtp
 from django.core.mail.backends.base import BaseEmailBackend
-from django.db import InterfaceError, OperationalError, connections, transaction
+from django.db import InterfaceError, OperationalError, connections
 
 from django_moul import reporting
 from django_moul.jobs import after_default
-from django_moul.jobs.enqueue import enqueue_one
+from django_moul.jobs.enqueue import drain_if_eager, enqueue_within
+from django_moul.jobs.sending import traced
 from django_moul.jobs.unfinished import is_on_event_loop
 from django_moul.mail import delivery, storage
 from django_moul.store.databases import database
@@ -101,6 +102,7 @@ class EmailBackend(BaseEmailBackend):
             # Django's error reports are needed most when the database is down.
             messages = [storage.decode(each.data).message for each in outgoing]
             return delivery.real_backend(self.alias, self.options).send_messages(messages)
+        drain_if_eager()
         return len(outgoing)
 
 
@@ -120,7 +122,9 @@ def _with_id_and_date(mail: storage.Mail) -> EmailMessage:
 
 
 def _store(outgoing: list[Outgoing]) -> None:
-    with transaction.atomic(database().connection.alias):
-        for job_id, job, data in outgoing:
-            storage.save(job_id, data)  # First, because under MOUL["EAGER"] the job runs at once.
-            enqueue_one(job)
+    db = database()
+    template = outgoing[0].job.template
+    with traced(template.worker, template.queue) as sending, db.transaction():
+        sending.ids = enqueue_within(db, [sending.with_trace(each.job) for each in outgoing])
+        for each in outgoing:
+            storage.save(each.job_id, each.data)

@@ -11,7 +11,7 @@ import django
 import pytest
 from django.core import checks, mail
 from django.core.mail.backends.base import BaseEmailBackend
-from django.db import transaction
+from django.db import connection, transaction
 from django.utils import timezone, translation
 from django.utils.log import AdminEmailHandler
 from django.utils.safestring import mark_safe
@@ -345,6 +345,19 @@ def test_a_mail_jobs_failure_enqueues_no_mail(smtp, settings):
     finally:
         signals.job_failed.disconnect(tell_admins)
         logging.getLogger("django_moul").removeHandler(handler)
+
+
+def test_receivers_hear_of_it_once_no_lock_is_held(smtp, transactional_db):
+    def receiver(job, **kwargs):
+        in_transaction.append(connection.in_atomic_block)
+
+    in_transaction = []
+    signals.job_enqueued.connect(receiver)
+    try:
+        mail.send_mass_mail([("Hello", "Text", None, ["ann@example.com"])] * 2)
+    finally:
+        signals.job_enqueued.disconnect(receiver)
+    assert in_transaction == [False, False]
 
 
 def test_in_eager_mode_it_is_sent_at_once(smtp, settings):
