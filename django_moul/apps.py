@@ -1,5 +1,6 @@
 """Start-up: connecting to Django, and importing the modules that declare workers."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -67,10 +68,10 @@ def _is_test_or_script(name: str) -> bool:
     return name in ("tests", "conftest", "__main__") or name.startswith("test_")
 
 
-def _drain() -> None:
-    from django_moul.engine.drain import drain  # A site that only enqueues never loads the engine.
+def _drain(own: Iterable[str]) -> None:
+    from django_moul.engine import drain  # A site that only enqueues never loads the engine.
 
-    drain()
+    drain.run_eagerly(own)
 
 
 enqueue.run_eagerly = _drain

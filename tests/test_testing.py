@@ -8,7 +8,7 @@ from django.test import override_settings
 from django.utils import timezone, translation
 from freezegun import freeze_time
 
-from django_moul import InvalidJob, current_job, enqueue_many, worker
+from django_moul import InvalidJob, current_job, emit, enqueue_many, worker
 from django_moul.backend.framework import base
 from django_moul.models import Job
 from django_moul.testing import assert_enqueued, drain
@@ -173,3 +173,37 @@ def test_eager_runs_each_job_as_it_is_enqueued():
         assert echo.using(delay=60).enqueue().state == "scheduled"
     assert Job.objects.filter(state="completed").count() == 4
     assert echo.enqueue().state == "available"
+
+
+def test_an_eager_call_does_not_raise_the_error_of_an_unrelated_job(settings):
+    @worker
+    def meddle():
+        fail.using(max_attempts=1).enqueue("nested")
+
+    for call in (echo.enqueue, lambda: enqueue_many([echo.prepare()]), lambda: emit("news")):
+        settings.MOUL = {}
+        fail.using(max_attempts=1).enqueue("earlier")
+        meddle.enqueue()
+        settings.MOUL = {"EAGER": True}
+        call()
+    assert Job.objects.filter(state="discarded").count() == 6
+    assert Job.objects.filter(worker=echo.name, state="completed").count() == 2
+
+
+@pytest.mark.parametrize("how", ["itself", "enqueue", "child", "event"])
+def test_an_eager_call_raises_the_errors_of_the_jobs_that_it_sets_going(settings, how):
+    @worker
+    def cause():
+        if how == "enqueue":
+            return fail.enqueue("mine").id
+        if how == "child":
+            return current_job().run("child", fail.prepare("mine"))
+        if how == "event":
+            current_job().wait_for("go", "go")
+        raise ValueError("mine")
+
+    settings.MOUL = {"EAGER": True}
+    with pytest.raises(ValueError, match="mine"):
+        cause.enqueue()
+        assert how == "event"
+        emit("go")

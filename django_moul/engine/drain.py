@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextvars import Context, ContextVar
 from datetime import timedelta
 from typing import Any
@@ -20,15 +20,16 @@ from django_moul.exceptions import Discard
 from django_moul.jobs import registry, ticks
 from django_moul.jobs.context import transaction_depths
 from django_moul.jobs.worker import Worker
+from django_moul.models import Dependency
 from django_moul.options import Duration
 from django_moul.store import batches, clock, time_travel
 from django_moul.store.databases import Database, database
-from django_moul.store.outcomes import Ending, Outcome, members
+from django_moul.store.outcomes import Ending, Outcome, for_each_job, members
 from django_moul.store.record import record_outcomes
 
 NODE = "drain"
 
-_is_draining = ContextVar("django_moul.is_draining", default=False)
+_running = ContextVar["_Attempt | None"]("django_moul.drained_attempt", default=None)
 
 
 class _Workers(dict[str, Worker[..., Any] | None]):
@@ -42,6 +43,7 @@ class _Attempt(Attempt):
     """Remembers its error, for `drain` to raise."""
 
     last_error: BaseException | None = None
+    set_going: list[str]  # The jobs that its handler has enqueued or woken, in eager mode.
 
     def layers(self) -> list[Callable[[Any], Any]]:
         return [*super().layers(), outer_transaction.hidden]
@@ -61,10 +63,9 @@ def drain(*, queues: Collection[str] = (), raise_errors: bool = True, advance: D
     A failure is recorded as a node would record it, and then raised. `advance` lets that much time
     pass, from one deadline to the next.
     """
-    if _is_draining.get():  # An eager job has enqueued another, which the outer call will reach.
+    if _running.get():  # A handler has called this, and the outer call will reach its jobs.
         return 0
-    db = database()
-    db.clock = time.time  # type: ignore[method-assign]  # Rates follow a frozen clock too.
+    db = _database()
     served = [queues] if isinstance(queues, str) else queues
     given = validation.clean({"advance": advance}, {"advance": validation.duration}, "option")
     total = timedelta(seconds=given.get("advance", 0))
@@ -73,13 +74,46 @@ def drain(*, queues: Collection[str] = (), raise_errors: bool = True, advance: D
     try:
         while True:
             until_tick = _tick(db, passed)
-            count += _run_due(db, served, raise_errors)
+            for attempt, outcome in _run_due(db, served):
+                count += len(members([attempt.claim]))
+                if raise_errors:
+                    _raise_error(attempt, outcome)
             if passed >= total:
                 return count
             passed += time_travel.skip_to_next_deadline(db, min(total - passed, until_tick))
     finally:
         if passed:
             time_travel.bring_schedules_nearer(passed.total_seconds())
+
+
+def run_eagerly(ids: Iterable[str]) -> None:
+    """Run due jobs, but raise only the errors of these, and of those that they set going."""
+    if outer := _running.get():
+        outer.set_going += ids
+        return
+    own = set(ids)
+    db = _database()
+    _tick(db, timedelta())
+    for attempt, outcome in _run_due(db, ()):
+        for part in for_each_job([outcome]):
+            if part.claim.id in own:
+                _raise_error(attempt, part)
+                own.update(attempt.set_going, _children_and_dependants(part.claim.id))
+
+
+def _children_and_dependants(job_id: str) -> list[str]:
+    children = Dependency.objects.filter(job_id=job_id, step__isnull=False)
+    dependants = Dependency.objects.filter(upstream_id=job_id)
+    return [
+        *children.values_list("upstream_id", flat=True),
+        *dependants.values_list("job_id", flat=True),
+    ]
+
+
+def _database() -> Database:
+    db = database()
+    db.clock = time.time  # type: ignore[method-assign]  # Rates follow a frozen clock too.
+    return db
 
 
 def _tick(db: Database, passed: timedelta) -> timedelta:
@@ -96,8 +130,8 @@ def _tick(db: Database, passed: timedelta) -> timedelta:
     return timedelta(seconds=min(seconds, validation.LONGEST), microseconds=1)
 
 
-def _run_due(db: Database, served: Collection[str], raise_errors: bool) -> int:
-    count = 0
+def _run_due(db: Database, served: Collection[str]) -> Iterator[tuple[_Attempt, Outcome]]:
+    """Yield each attempt once its outcome is recorded."""
     workers = _Workers()
     cycle = Cycle(NODE, workers, served)
     while attempt := _claim_next(db, cycle, workers) or _claim_partial_batch(
@@ -105,20 +139,23 @@ def _run_due(db: Database, served: Collection[str], raise_errors: bool) -> int:
     ):
         with job_logging.marking():
             outcome = Context().run(_run, attempt)
-        count += len(members([attempt.claim]))
         with db.transaction():
             record_outcomes(db, [outcome])
             if outcome.claim.reports_start:
                 cycle.note_started(db, [outcome.claim], by=db.clock())
-        error = attempt.last_error
-        has_failed = outcome.failure and outcome.ending is not Ending.COMPLETED
-        if raise_errors and has_failed and error is not None and not isinstance(error, Discard):
-            raise error
-    return count
+        yield attempt, outcome
 
 
-def _run(attempt: Attempt) -> Outcome:
-    _is_draining.set(True)
+def _raise_error(attempt: _Attempt, outcome: Outcome) -> None:
+    error = attempt.last_error
+    has_failed = outcome.failure and outcome.ending is not Ending.COMPLETED
+    if has_failed and error is not None and not isinstance(error, Discard):
+        raise error
+
+
+def _run(attempt: _Attempt) -> Outcome:
+    _running.set(attempt)
+    attempt.set_going = []
     attempt.outer_depths = transaction_depths()
     return async_to_sync(_arun)(attempt) if attempt.is_async else execute(attempt)
 

@@ -20,7 +20,7 @@ BATCH_BYTES = 8 * 2**20  # Arguments held in memory before they are written.
 
 # What runs due jobs under MOUL["EAGER"]. The app's start-up supplies it, because the engine
 # depends on this package and not the other way round.
-run_eagerly: Callable[[], object] | None = None
+run_eagerly: Callable[[Iterable[str]], object] | None = None
 
 
 def enqueue_one(prepared: Prepared) -> "models.Job":
@@ -82,7 +82,7 @@ def _store(
     with nullcontext() if is_one_statement else db.transaction():
         ids, to_announce = _write(batches, is_late=is_late)
     _announce(to_announce)
-    drain_if_eager()
+    drain_if_eager(ids)
     return ids
 
 
@@ -111,9 +111,10 @@ def _announce(to_announce: list[Iterable["models.Job"]]) -> None:
             signals.job_enqueued.send_robust(models.Job, job=job)
 
 
-def drain_if_eager() -> None:
+def drain_if_eager(own: Iterable[str]) -> None:
+    """`own` names the jobs that the caller has set going, whose errors are raised to it."""
     if conf.settings().eager and run_eagerly:
-        run_eagerly()
+        run_eagerly(own)
 
 
 def _checked(jobs: Iterable[Prepared]) -> Iterator[Prepared]:

@@ -1,6 +1,6 @@
 """Emitting events, for the jobs that wait for them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple, Self
@@ -8,7 +8,7 @@ from uuid import UUID
 
 from asgiref.sync import sync_to_async
 
-from django_moul import serialization, validation
+from django_moul import models, serialization, validation
 from django_moul.exceptions import InvalidJob
 from django_moul.fields import as_django_time
 from django_moul.jobs import after_default, enqueue
@@ -89,8 +89,13 @@ class _Emission:
 
     def __call__(self) -> bool:
         is_new = events.emit(database(), self.scope, self.name, self.value, self.id)
-        enqueue.drain_if_eager()
+        enqueue.drain_if_eager(self._waiting_jobs())
         return is_new
+
+    def _waiting_jobs(self) -> Iterator[str]:
+        """This is lazy, since only eager mode needs the query."""
+        topic = events.digest(self.scope, self.name)
+        yield from models.Subscription.objects.filter(topic=topic).values_list("job_id", flat=True)
 
     def would_be_new(self) -> bool:
         if self.id is None:
