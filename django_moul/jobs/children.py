@@ -1,19 +1,24 @@
 """A handler's children: what it may give to `run_many`, and what it gets back."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import suppress
+import pickle
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from tempfile import SpooledTemporaryFile
 from typing import overload
 
 from asgiref.sync import sync_to_async
 
 from django_moul.exceptions import InvalidJob
+from django_moul.jobs.enqueue import BATCH_BYTES, enqueue_within
+from django_moul.jobs.sending import traced
 from django_moul.jobs.unfinished import finished
-from django_moul.store import children
-from django_moul.store.databases import database
+from django_moul.store import children, waits
+from django_moul.store.databases import Database, batches, database
 from django_moul.store.insert import Prepared
-from django_moul.store.outcomes import Claim
+from django_moul.store.outcomes import Claim, Suspension
 from django_moul.store.steps import Upstream
+from django_moul.store.waits import Answer
 
 PAGE = 500  # Entries held in memory at a time.
 
@@ -29,6 +34,39 @@ def check_children(jobs: Iterable[Prepared]) -> Iterator[Prepared]:
     if isinstance(jobs, str) or not isinstance(jobs, Iterable):
         raise InvalidJob(f"run_many takes a list or generator of jobs, not {jobs!r:.100}.")
     yield from map(check_child, jobs)
+
+
+def wait_for_children(
+    db: Database,
+    job: Claim,
+    step: str,
+    jobs: Iterable[Prepared],
+    when: str,
+    answer_of: Callable[[int], object],
+) -> Answer | Suspension:
+    """The project's generator, middleware and receivers all run outside the wait's transaction."""
+    if waits.is_reached(db, job, step):
+        return children.wait_for(db, job, step, (), lambda none: [], when, answer_of)
+    with _spooled(jobs) as made, traced() as sending:
+
+        def enqueue(batch: list[Prepared]) -> list[str]:
+            ids = enqueue_within(db, map(sending.with_trace, batch))
+            sending.ids += ids
+            return ids
+
+        return children.wait_for(db, job, step, made, enqueue, when, answer_of)
+
+
+@contextmanager
+def _spooled(jobs: Iterable[Prepared]) -> Iterator[Iterable[Prepared]]:
+    """Make all of the jobs now. There may be millions, so they overflow to a temporary file."""
+    with SpooledTemporaryFile(BATCH_BYTES) as file:
+        count = 0
+        for batch in batches(jobs):
+            pickle.dump(batch, file)
+            count += 1
+        file.seek(0)
+        yield (job for _ in range(count) for job in pickle.load(file))
 
 
 class Children(Sequence[Upstream]):

@@ -14,8 +14,7 @@ from django.db import connections
 
 from django_moul import serialization, validation
 from django_moul.exceptions import InvalidJob, JobCancelled, JobInterrupted, Suspended
-from django_moul.jobs.children import Children, check_child, check_children
-from django_moul.jobs.enqueue import enqueue_many
+from django_moul.jobs.children import Children, check_child, check_children, wait_for_children
 from django_moul.jobs.events import Event, check_names
 from django_moul.jobs.scope import current_scope
 from django_moul.jobs.step_log import StepLog, codec_of, decide_with_others, transaction_depth
@@ -225,15 +224,13 @@ class RunningJob:
         def result(total: int) -> object:
             return children.entries(database(), self.claim, name, range(1))[0].result
 
-        answer = self._wait(
-            name, children.wait_for, [check_child(job)], enqueue_many, "completed", result
-        )
+        answer = self._wait(name, wait_for_children, [check_child(job)], "completed", result)
         return serialization.loads(answer)
 
     def run_many(self, name: str, jobs: Iterable[Prepared], when: When = "completed") -> Children:
         """Enqueue children, once, and return the id, state and result of each, in order."""
         when = _checked("when", when)
-        answer = self._wait(name, children.wait_for, check_children(jobs), enqueue_many, when, int)
+        answer = self._wait(name, wait_for_children, check_children(jobs), when, int)
         return Children(self.claim, name, serialization.loads(answer))
 
     async def asleep(self, name: str, until: Duration | datetime) -> None:

@@ -30,6 +30,11 @@ class Reached(NamedTuple):
     children: int | None = None
 
 
+def is_reached(db: Database, job: Claim, name: str) -> bool:
+    """Whether an earlier attempt reached this wait. Nothing is locked."""
+    return bool(db.rows("SELECT 1 FROM moul_wait WHERE job_id = ? AND name = ?", job.id, name))
+
+
 def find(db: Database, job: Claim, name: str, kind: WaitKind) -> Reached | None:
     """Lock the job, and return this wait if an earlier attempt reached it."""
     if steps.lock_own(db, job, name).cancelled:

@@ -1,14 +1,17 @@
 """No lock is held while the project's code runs. That code checks so for itself."""
 
 import sys
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import pydantic
 import pytest
 
-from django_moul import Limit, current_job, enqueue_many, worker
+from django_moul import Limit, current_job, enqueue_many, signals, worker
 from django_moul.jobs import registry
 from django_moul.models import Job
+from django_moul.store.databases import batches
 from django_moul.testing import drain
 from tests.app.workers import echo
 from tests.engine.locks import try_the_locks
@@ -64,6 +67,32 @@ def made_lazily(place, count):
     try_the_locks(place)
 
 
+@worker
+def parent():
+    current_job().run_many("many", made_lazily("run_many", 3))
+    current_job().run("one", echo.prepare())
+
+
+def middleware(job):
+    return nullcontext()
+
+
+def meta():
+    try_the_locks("meta")
+    return {}
+
+
+@contextmanager
+def trace_send(sending):
+    try_the_locks("trace_send")
+    yield
+    try_the_locks("trace_send")
+
+
+middleware.meta = meta
+middleware.trace_send = trace_send
+
+
 def places_tried():
     tries = happened("tried the locks")
     assert {each.place for each in tries if not each.are_free} == set()
@@ -100,3 +129,24 @@ def test_a_batch_takes_along_the_jobs_that_another_node_has_parked(site):
     drain()
     assert [batch.shops for batch in happened("booked")] == [[1, 1, 1]]
     assert places_tried() == {"validator"}
+
+
+def test_children_and_schedules_are_made_and_announced_with_no_lock_held(
+    site, settings, monkeypatch
+):
+    def receiver(**kwargs):
+        try_the_locks("job_enqueued")
+
+    monkeypatch.setattr("django_moul.jobs.children.batches", partial(batches, size=2))
+    monkeypatch.setattr("django_moul.jobs.children.BATCH_BYTES", 1)
+    settings.MOUL = settings.MOUL | {"MIDDLEWARE": [f"{__name__}.middleware"]}
+    signals.job_enqueued.connect(receiver)
+    try:
+        parent.enqueue()
+        ship.schedule("hourly", every=3600, args={"order": Order(1)})
+        drain(advance=3600)
+    finally:
+        signals.job_enqueued.disconnect(receiver)
+    assert places_tried() == {"run_many", "meta", "trace_send", "job_enqueued", "__post_init__"}
+    assert len(happened("tried the locks", place="run_many")) == 2  # A replay makes no children.
+    assert Job.objects.filter(state="completed").count() == 6
