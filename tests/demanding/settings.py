@@ -14,9 +14,20 @@ ALLOWED_HOSTS = [".example.com"]
 ROOT_URLCONF = "tests.demanding.urls"
 FORCE_SCRIPT_NAME = "/shop"
 
-INSTALLED_APPS = ["django.contrib.contenttypes", "django_moul", "tests.demanding.notes"]
+INSTALLED_APPS = [
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django_moul",
+    "auditlog",
+    "cachalot",
+    "tests.demanding.notes",
+]
 MIDDLEWARE = []
 MOUL = {"MIDDLEWARE": ["django_moul.contrib.locale"]}
+
+AUDITLOG_INCLUDE_ALL_MODELS = True
+CACHALOT_UNCACHABLE_APPS = ["django_moul"]
+CACHALOT_USE_UNSUPPORTED_DATABASE = True  # It does not know the backend of django-tenants.
 
 CACHES = {
     "default": {
@@ -43,8 +54,11 @@ if HAS_TENANTS:
     TENANT_DOMAIN_MODEL = "customers.Domain"
     # Notes are shared too, so that a job in the wrong schema finds a table and a wrong answer.
     TENANT_APPS = ["tests.demanding.notes"]
+    INSTALLED_APPS += ["pghistory", "pgtrigger"]
+    PGTRIGGER_MIGRATIONS = False  # It and django-tenants would each replace `migrate`.
     INSTALLED_APPS = SHARED_APPS = ["django_tenants", "tests.demanding.customers", *INSTALLED_APPS]
     MIDDLEWARE = ["django_tenants.middleware.main.TenantMainMiddleware"]
+    MIDDLEWARE.append("pghistory.middleware.HistoryMiddleware")
     MOUL["MIDDLEWARE"].append("tests.demanding.customers.middleware.in_tenant")
     CACHES["default"]["KEY_FUNCTION"] = "django_tenants.cache.make_key"
 

@@ -53,6 +53,7 @@ def test_the_life_cycle_of_a_demanding_site(site, database, sentry_major):
 
     (report,) = happened("report")
     check_results(report)
+    assert "notes" in report.audited and "django_moul" not in report.audited
     check_sentry(report)
     check_that_stopping_lost_nothing(report)
 

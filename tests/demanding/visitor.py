@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import httpx
 import sentry_sdk
+from auditlog.models import LogEntry as AuditEntry
 from django.conf import settings
 from django.core.management import call_command
 from django.core.wsgi import get_wsgi_application
@@ -18,7 +19,7 @@ LANGUAGES = {"acme": "de", "globex": "fr"}
 def main():
     set_up()
     record("set up")
-    until(lambda: happened("ticked"))
+    until(lambda: len(happened("ticked")) > 1)  # A cache of queries could stop the second.
     transport = httpx.WSGITransport(get_wsgi_application(), raise_app_exceptions=False)
     client = httpx.Client(transport=transport, trust_env=False)
 
@@ -39,7 +40,9 @@ def main():
     until(lambda: happened("stopped"), 60)
     sentry_sdk.flush()
     rows = {job.id: [job.state, job.attempt, job.result] for job in work()}
-    record("report", jobs=jobs, rows=rows, logs={name: log_of(name) for name in LANGUAGES})
+    audited = set(AuditEntry.objects.values_list("content_type__app_label", flat=True))
+    logs = {name: log_of(name) for name in LANGUAGES}
+    record("report", jobs=jobs, rows=rows, logs=logs, audited=sorted(audited))
 
 
 def set_up():
