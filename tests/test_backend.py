@@ -26,7 +26,6 @@ from django_moul.backend.framework import (
     InvalidTask,
     TaskResultDoesNotExist,
     base,
-    is_heard,
     signals,
     task_backends,
 )
@@ -112,10 +111,6 @@ with override_settings(TASKS=TASKS):
     @task
     def crash():
         os._exit(3)
-
-    @task
-    def has_listeners():
-        return is_heard()
 
     @task(backend="immediate")
     def foreign():
@@ -209,7 +204,6 @@ def test_the_examples_of_djangos_guide_on_a_real_worker(site):
     assert reaches(direct, "SUCCESSFUL").return_value == 1
     until(lambda: happened("ran", value=7))
     assert reaches(later, "SUCCESSFUL").started_at >= later.task.run_after
-    assert reaches(has_listeners.enqueue(), "SUCCESSFUL").return_value is False  # The fast path.
 
 
 def test_every_way_to_fail_is_an_error_and_one_signal(site):

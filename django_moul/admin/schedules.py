@@ -13,7 +13,6 @@ from django_moul.admin.base import ReadOnlyAdmin, Report
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs import schedule_actions, stored_schedules
 from django_moul.jobs.schedule_actions import Entry
-from django_moul.masking import Masker
 from django_moul.models import Schedule
 
 PER_PAGE = 50
@@ -87,10 +86,10 @@ def first_few() -> list[dict[str, Any]]:
 
 
 def _shown(entry: Entry) -> dict[str, Any]:
-    masker = Masker(entry.worker, entry.args)
+    masker = schedule_actions.masker_of(entry.worker, entry.args)
     return vars(entry) | {
         "args": display.one_line(masker.args) if entry.args else "",
-        "error": entry.error and masker.text(entry.error),
+        "error": entry.error and masker.error_line(entry.error),
         "next_run": entry.next_run and display.relative(entry.next_run),
         "last_run": entry.last_run and display.relative(entry.last_run),
     }
@@ -117,7 +116,8 @@ def _run(row: Schedule) -> Report:
     try:
         return True, f"Enqueued {row.worker} as {schedule_actions.run_now(row).id}."
     except InvalidJob as error:
-        return False, f"Nothing was run. {Masker(row.worker, row.args).text(str(error))}"
+        why = schedule_actions.masker_of(row.worker, row.args).text(str(error))
+        return False, f"Nothing was run. {why}"
 
 
 def _pause(row: Schedule) -> Report:

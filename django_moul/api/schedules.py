@@ -14,7 +14,6 @@ from django_moul import validation
 from django_moul.api import parsers, permissions
 from django_moul.jobs import schedule_actions, stored_schedules
 from django_moul.jobs.scope import check_scope, current_scope
-from django_moul.masking import Masker
 from django_moul.models import Schedule
 
 PER_PAGE = 100
@@ -67,7 +66,7 @@ def _rendered(request: Request, rows: list[Schedule]) -> list[dict[str, Any]]:
         for name in ("next_run", "last_run"):
             item[name] = item[name] and item[name].astimezone(UTC).isoformat()
         if not permissions.has_key(request):
-            masker = Masker(entry.worker, entry.args)
-            item |= {"args": masker.args, "error": entry.error and masker.text(entry.error)}
+            masker = schedule_actions.masker_of(entry.worker, entry.args)
+            item |= {"args": masker.args, "error": entry.error and masker.error_line(entry.error)}
         items.append(item)
     return items

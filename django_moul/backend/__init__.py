@@ -22,6 +22,7 @@ __all__ = ["MoulBackend", "MoulTask"]
 
 
 _OPTIONS = {k: check for k, check in options.WORKER.items() if k not in ("queue", "priority")}
+_TASK_OPTIONS = [*_OPTIONS, "secret"]
 _QUEUE_NAME = {"queue_name": options.queue_name}
 
 _declared: WeakSet[Callable[..., Any]] = WeakSet()  # The functions that have been given a worker.
@@ -39,6 +40,7 @@ class MoulTask(base.Task):  # type: ignore[type-arg]
     retry_on: type[BaseException] | Iterable[type[BaseException]] | None = None
     keep: options.Duration | None = None
     log: str | int | None = None
+    secret: Iterable[str] | None = None
 
 
 class MoulBackend(BaseTaskBackend):
@@ -96,7 +98,7 @@ class MoulBackend(BaseTaskBackend):
         return results.of_job(worker.task, job)
 
     def _options(self, task: Task) -> dict[str, Any]:
-        own = {name: getattr(task, name, None) for name in _OPTIONS}
+        own = {name: getattr(task, name, None) for name in _TASK_OPTIONS}
         given = {name: value for name, value in own.items() if value is not None}
         # Django runs higher priorities first, and we run lower ones first.
         return self.options | given | {"queue": task.queue_name, "priority": -int(task.priority)}

@@ -5,17 +5,11 @@ version. Their tasks run as any other does. But the backport has signals and exc
 so once something has imported those, we send and raise them as well as Django's.
 """
 
-import logging
 import sys
-from functools import cache, lru_cache
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import django
-from django.conf import settings
-from django.utils.log import RequireDebugTrue
-
-from django_moul import compat
-from django_moul.jobs.context import current_job
 
 if TYPE_CHECKING or django.VERSION >= (6, 0):
     from django.tasks import base, signals, task_backends
@@ -45,7 +39,6 @@ __all__ = [
     "TaskResultDoesNotExist",
     "base",
     "invalid_task",
-    "is_heard",
     "is_task",
     "no_such_result",
     "normalize_json",
@@ -83,36 +76,3 @@ def _error_of_both(ours: Any, name_in_backport: str) -> type[Exception]:
 @cache
 def _subclass(*bases: Any) -> type[Exception]:
     return type(bases[0].__name__, bases, {"__module__": bases[0].__module__})
-
-
-def is_heard() -> bool:
-    """Whether signalling the running task's start or success would have any effect.
-
-    A framework's own logging receivers are always connected. On stock production settings they
-    build two records that no handler writes, which costs more than all the rest of a job.
-    """
-    claim = current_job().claim.token
-    for module in signal_modules():
-        if (
-            compat.has_receiver_besides(module.task_started, module.log_task_started)
-            or compat.has_receiver_besides(module.task_finished, module.log_task_finished)
-            or _writes_info(module.logger, claim)
-        ):
-            return True
-    return False
-
-
-@lru_cache(maxsize=8)
-def _writes_info(start: logging.Logger, claim: int) -> bool:
-    """The jobs of one claim start together, so they share an answer. `claim` is their token."""
-    logger = start if start.isEnabledFor(logging.INFO) else None
-    while logger:
-        for handler in logger.handlers:
-            if handler.level <= logging.INFO and not _is_off_in_production(handler):
-                return True
-        logger = logger.parent if logger.propagate else None
-    return False
-
-
-def _is_off_in_production(handler: logging.Handler) -> bool:
-    return RequireDebugTrue in map(type, handler.filters) and not settings.DEBUG

@@ -13,7 +13,6 @@ from django_moul import masking, serialization
 from django_moul.backend import results
 from django_moul.backend.framework import (
     base,
-    is_heard,
     normalize_json,
     signal_modules,
     task_backends,
@@ -22,7 +21,7 @@ from django_moul.backend.results import Result, Status, Task
 from django_moul.engine import drain
 from django_moul.engine.attempt import Attempt
 from django_moul.exceptions import InvalidJob
-from django_moul.jobs import registry
+from django_moul.jobs import keys, registry
 from django_moul.jobs.context import current_job
 from django_moul.jobs.worker import Worker
 from django_moul.models import Job
@@ -49,20 +48,32 @@ class TaskWorker(Worker[..., Any]):
         super().__init__(handler, **declared)
         self.target = task.func
 
+    def check_secret(self, name: str, fair: str | None) -> None:
+        keys.check_secret(name, fair, self.task.func, self.name)
+
+    def secret_paths(self) -> list[list[Any]]:
+        secrets = self.option("secret") or ()
+        paths: list[list[Any]] = [["kwargs", name] for name in secrets]
+        if secrets and hasattr(self.task.func, "__wrapped__"):
+            return [*paths, ["args", [0, None]]]  # A decorator may pass them on in any order.
+        for place, name in enumerate(_positional_names(self.task)):
+            if name.removeprefix("*") in secrets:
+                paths.append(["args", [place, None if name.startswith("*") else place + 1]])
+        return paths
+
     def _handler(self) -> Callable[..., Any]:
         function = self.task.func
         takes_context = self.task.takes_context
 
         def run(args: list[Any] = [], kwargs: dict[str, Any] = {}) -> Any:  # noqa: B006
-            result = self._start() if takes_context or is_heard() else None
-            context = [base.TaskContext(task_result=result)] if result and takes_context else ()
+            result = self._start()
+            context = [base.TaskContext(task_result=result)] if takes_context else ()
             try:
                 value = _storable(function(*context, *args, **kwargs))
             except _ENDINGS as error:
                 self._fail(result, error)
                 raise
-            if result:
-                self._succeed(result, value)
+            self._succeed(result, value)
             return value
 
         return run
@@ -72,28 +83,24 @@ class TaskWorker(Worker[..., Any]):
         takes_context = self.task.takes_context
 
         async def run(args: list[Any] = [], kwargs: dict[str, Any] = {}) -> Any:  # noqa: B006
-            result = await sync_to_async(self._start)() if takes_context or is_heard() else None
-            context = [base.TaskContext(task_result=result)] if result and takes_context else ()
+            result = await sync_to_async(self._start)()
+            context = [base.TaskContext(task_result=result)] if takes_context else ()
             try:
                 value = _storable(await function(*context, *args, **kwargs))
             except _ENDINGS as error:
                 if not current_job().cancelled:
                     await sync_to_async(self._fail)(result, error)
                 raise
-            if result:
-                await sync_to_async(self._succeed)(result, value)
+            await sync_to_async(self._succeed)(result, value)
             return value
 
         return run
 
-    def _running(self) -> Result:
+    def _start(self) -> Result:
         """The running job as a TaskResult, read from its row only if its claim is not enough."""
         job = current_job()
         first = results.of_first_run(self.task, job, _node)
-        return first or results.of_job(self.task, Job.objects.get(pk=job.id))
-
-    def _start(self) -> Result:
-        result = self._running()
+        result = first or results.of_job(self.task, Job.objects.get(pk=job.id))
         _send("task_started", result)
         return result
 
@@ -102,7 +109,7 @@ class TaskWorker(Worker[..., Any]):
             ended = {"status": Status.SUCCESSFUL, "finished_at": timezone.now()}
             _send("task_finished", results.amend(result, _return_value=value, **ended))
 
-    def _fail(self, result: "Result | None", error: BaseException) -> None:
+    def _fail(self, result: Result, error: BaseException) -> None:
         """Signal a last failure now, while receivers can still see it in `sys.exc_info()`."""
         job = current_job()
         assert isinstance(job, Attempt)
@@ -110,7 +117,6 @@ class TaskWorker(Worker[..., Any]):
         failure = None if job.is_forked else job.final_failure(error)
         if failure is None:
             return
-        result = result or self._running()
         result.errors.append(
             base.TaskError(exception_class_path=failure.exception, traceback=failure.traceback)
         )

@@ -78,6 +78,19 @@ def _names_in(key: str) -> list[str]:
     return [re.split(r"[.[]", field)[0] for field in fields]
 
 
+def check_secret(name: str, fair: str | None, function: Callable[..., Any], worker: str) -> None:
+    """Refuse a `secret` that would hide nothing, or that a `fair` key would store and show."""
+    parameters = signature(function).parameters
+    named = [each.name for each in parameters.values() if each.kind is not each.VAR_KEYWORD]
+    takes_any_name = len(named) < len(parameters) and name not in parameters
+    if name not in named and not takes_any_name:
+        hint = validation.hint(name, named)
+        raise InvalidJob(f"{worker} takes no argument {name!r} to keep secret.{hint}", "secret")
+    fields = [field or "" for _, field, _, _ in Formatter().parse(fair or "")]
+    if name in [re.split(r"[.[]", field)[0] for field in fields]:
+        raise InvalidJob(f"A fair key is shown, so it cannot read the secret {name!r}.", "fair")
+
+
 def format_key(key: str, arguments: Arguments, args: str, meta: str) -> str:
     """Fill in a key format for a job. A parameter that is named `meta` hides the job's meta."""
     named = arguments.defaults | arguments.decode(args)

@@ -13,6 +13,8 @@ from django_moul.fields import as_django_time
 from django_moul.jobs import periodic, stored_schedules, timetable
 from django_moul.jobs.enqueue import enqueue_one
 from django_moul.jobs.stored_schedules import Stored
+from django_moul.masking import PATHS_META_KEY, Masker
+from django_moul.jobs import registry
 from django_moul.models import Job, Schedule
 from django_moul.store import transitions
 from django_moul.store.databases import batches, database
@@ -39,6 +41,12 @@ class Entry:
     job_id: str | None
     job_state: str | None  # None if it has no job, or that has been pruned.
     error: str | None
+
+
+def masker_of(worker: str, args: dict[str, Any]) -> Masker:
+    """Hides the secrets of a schedule, including the arguments that its worker calls secret."""
+    found = registry.find(worker)
+    return Masker(worker, args, {PATHS_META_KEY: found.secret_paths() if found else []})
 
 
 def declared(search: str = "") -> list[Schedule]:

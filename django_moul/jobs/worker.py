@@ -11,7 +11,7 @@ from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack, ove
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
 
-from django_moul import conf, models, options, serialization, validation
+from django_moul import conf, masking, models, options, serialization, validation
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs import keys, registry, stored_schedules, unfinished
 from django_moul.jobs.arguments import Arguments, arguments_of
@@ -38,6 +38,7 @@ CONFIGURABLE = options.WORKER | {
         lambda unique: isinstance(unique, bool | Debounce), "True, False or a Debounce"
     ),
     "atomic": validation.flag,
+    "secret": validation.several(validation.text(r"\w+", "a list of parameters' names")),
     "limit": validation.satisfying(lambda limit: isinstance(limit, Limit), "a Limit"),
 }
 _DECLARATION = CONFIGURABLE | {
@@ -52,6 +53,7 @@ class Declaration(WorkerOptions, total=False):
     unique: bool | Debounce | None
     limit: Limit | None
     atomic: bool | None
+    secret: Iterable[str] | None
 
 
 class Worker(Generic[P, R]):
@@ -94,6 +96,12 @@ class Worker(Generic[P, R]):
             raise InvalidJob(f"{self.name} is async, and atomic needs a sync handler.", "atomic")
         for name, key in _key_formats(given).items():
             keys.check_format(key, self.function, self.name, name)
+        fair = given.get("fair", self.options.get("fair"))
+        for name in given.get("secret", self.options.get("secret", ())):
+            self.check_secret(name, fair)
+
+    def check_secret(self, name: str, fair: str | None) -> None:
+        keys.check_secret(name, fair, self.function, self.name)
 
     def __set_name__(self, owner: type, name: str) -> None:
         registry.refuse_method(self.function, owner)
@@ -152,6 +160,10 @@ class Worker(Generic[P, R]):
     @property
     def limit(self) -> Limit | None:
         return self.effective_options().get("limit")
+
+    def secret_paths(self) -> list[list[Any]]:
+        """Where the arguments that `secret` names are, in the form that `masking` takes."""
+        return [[name] for name in self.option("secret") or ()]
 
     # Enqueueing
 
@@ -236,6 +248,11 @@ class Worker(Generic[P, R]):
             meta = {**provided, **given.get("meta", {})}
             given |= validation.clean({"meta": meta}, options.JOB, "")
             given["scope"] = {key: given["meta"][key] for key in provided if key[:1] != "_"}
+        # A job lists its own secrets, since not every process that shows it knows its worker.
+        given["meta"] = dict(given.get("meta", {}))
+        given["meta"].pop(masking.PATHS_META_KEY, None)  # It may be a copy of another job's meta.
+        if paths := self.secret_paths():
+            given["meta"][masking.PATHS_META_KEY] = paths
         for name in ("tags", "meta"):
             if name in given:
                 given[name] = serialization.dumps(given[name])

@@ -12,6 +12,7 @@ from django_moul.engine import job_logging
 from django_moul.engine.throttle import Throttle
 from django_moul.jobs.context import CURRENT
 from django_moul.management.terminal import printable
+from django_moul.masking import Masker
 from django_moul.store.failures import MAX_MESSAGE, MAX_TRACEBACK, Failure, truncate_and_escape
 
 logger = logging.getLogger("django_moul")
@@ -43,6 +44,11 @@ def _is_outside_job(record: logging.LogRecord) -> bool:
     return CURRENT.get(None) is None
 
 
+def _masker() -> Masker:
+    job = CURRENT.get(None)
+    return job.masker if job else Masker()
+
+
 class Console(logging.StreamHandler):  # type: ignore[type-arg]
     """Shows a failure once a minute, and counts its repeats."""
 
@@ -71,10 +77,10 @@ class Console(logging.StreamHandler):  # type: ignore[type-arg]
             return False
         worker = getattr(record, "worker", "")
         if error := record.exc_info and record.exc_info[1]:
-            failure = Failure.of(error, "")
-            line = f"{worker} {failure.line}".lstrip()
+            failure = Failure.of(error, "", _masker())
+            line = f"{worker} {_masker().error_line(failure.line)}".lstrip()
         else:
-            line = record.getMessage()
+            line = _masker().text(record.getMessage())
             failure = Failure("", line)
         key = (worker, failure.cause)
         if key not in self._throttles and len(self._throttles) >= MAX_CAUSES:
@@ -98,14 +104,15 @@ class Console(logging.StreamHandler):  # type: ignore[type-arg]
 
 class Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        message = truncate_and_escape(record.getMessage(), MAX_MESSAGE)
+        message = truncate_and_escape(_masker().text(record.getMessage()), MAX_MESSAGE)
         job = CURRENT.get(None)
         if job and record.name and not record.name.startswith("django_moul"):
             message = f"{job.worker} {job.id}: {message}"
         message = printable(message)
         lines = [f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:7} {message}"]
         if record.exc_info:  # Indented, so that no exception's text passes for a line of ours.
-            trace = truncate_and_escape(self.formatException(record.exc_info), MAX_TRACEBACK)
+            trace = record.exc_text or self.formatException(record.exc_info)
+            trace = truncate_and_escape(_masker().text(trace), MAX_TRACEBACK)
             lines += [f"    {printable(line)}" for line in trace.split("\n")]
         return "\n".join(lines)
 

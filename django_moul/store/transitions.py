@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from django_moul import notify, serialization, signals
+from django_moul import masking, notify, serialization, signals
+from django_moul.store import long_arguments
 from django_moul.store.announcements import announce
 from django_moul.store.databases import Database
 from django_moul.store.failures import Failure
@@ -17,12 +18,16 @@ SOON = 0.05  # Seconds until another look at a job that was locked.
 UNSTARTED = ("available", "scheduled", "waiting")
 FINISHED = ("completed", "discarded")
 
+# What the text of a job's meta holds if its worker has the option `secret`.
+SIGN_OF_SECRETS = f'"{masking.PATHS_META_KEY}":'
+_HAS_SECRETS = f"REPLACE(meta, '{SIGN_OF_SECRETS}', '') != meta"
+
 Change = dict[str, Any]  # New values by column; `failure` stands for the columns that record one.
 Kind = Literal["gate", "upstream", "dependant", "topic", "waiter"]  # What a recheck is about.
 
 
 class Row(Struct):
-    """What `lock` reads of a job. All but the last two fields are columns."""
+    """What `lock` reads of a job. All but the last three fields are columns."""
 
     id: str
     state: str
@@ -40,6 +45,7 @@ class Row(Struct):
     cause: str | None
     cancelled: bool
     due: float  # `scheduled_at`, in seconds since 1970.
+    has_secrets: bool  # Some of its arguments are erased when it completes.
 
 
 def now() -> datetime:
@@ -50,9 +56,9 @@ def lock(db: Database, ids: Collection[str], how: str = "@for_update") -> list[R
     """Lock by id alone, and leave conditions to the caller: they would tempt a planner to scan."""
     if not ids:
         return []
-    columns = ", ".join(Row.__struct_fields__[:-2])
+    columns = ", ".join(Row.__struct_fields__[:-3])
     rows = db.many_rows(
-        f"{columns}, cancelled_at IS NOT NULL, @epoch(scheduled_at)",
+        f"{columns}, cancelled_at IS NOT NULL, @epoch(scheduled_at), {_HAS_SECRETS}",
         f"@by_id(moul_job) WHERE id @in_list ORDER BY id {how}",
         list(ids),
     )
@@ -86,6 +92,7 @@ def move(db: Database, moves: Iterable[tuple[Row, Change]], failed: Collection[s
     if not moves:
         return
     _record_failures(db, moves)
+    _erase_secrets(db, moves)
     _write(db, moves)
     moved = [(row, change["state"]) for row, change in moves if "state" in change]
     _tell_nodes(db, moved)
@@ -154,6 +161,24 @@ def _record_failures(db: Database, moves: list[tuple[Row, Change]]) -> None:
             "cause": failure.cause,
             "raised_in": failure.raised_in,
         }
+
+
+def _erase_secrets(db: Database, moves: list[tuple[Row, Change]]) -> None:
+    """A job that has completed never runs again, so it has no more use for its secrets."""
+    changes = {
+        row.id: change
+        for row, change in moves
+        if row.has_secrets and change.get("state") == "completed"
+    }
+    if not changes:
+        return
+    sql = f"SELECT id, {long_arguments.IN_FULL}, meta FROM @by_id(moul_job) WHERE id @in_list"
+    for job_id, stored, meta in db.rows(sql, list(changes)):
+        args = serialization.loads(stored)
+        masking.erase(args, serialization.loads(meta))
+        changes[job_id]["args"] = serialization.dumps(args)
+    if db.rewrites_whole_rows:
+        db.execute("DELETE FROM moul_long_arguments WHERE job_id @in_list", list(changes))
 
 
 def recheck(
