@@ -86,10 +86,9 @@ def first_few() -> list[dict[str, Any]]:
 
 
 def _shown(entry: Entry) -> dict[str, Any]:
-    masker = schedule_actions.masker_of(entry.worker, entry.args)
+    entry = entry.masked()
     return vars(entry) | {
-        "args": display.one_line(masker.args) if entry.args else "",
-        "error": entry.error and masker.error_line(entry.error),
+        "args": display.one_line(entry.args) if entry.args else "",
         "next_run": entry.next_run and display.relative(entry.next_run),
         "last_run": entry.last_run and display.relative(entry.last_run),
     }

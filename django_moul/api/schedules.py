@@ -61,12 +61,10 @@ def _scope(request: Request, given: object) -> str:
 def _rendered(request: Request, rows: list[Schedule]) -> list[dict[str, Any]]:
     items = []
     for entry in schedule_actions.entries(rows):
-        item = {name: value for name, value in asdict(entry).items() if name not in _NOT_SHOWN}
+        shown = entry if permissions.has_key(request) else entry.masked()
+        item = {name: value for name, value in asdict(shown).items() if name not in _NOT_SHOWN}
         item["enabled"] = entry.status == "enabled"
         for name in ("next_run", "last_run"):
             item[name] = item[name] and item[name].astimezone(UTC).isoformat()
-        if not permissions.has_key(request):
-            masker = schedule_actions.masker_of(entry.worker, entry.args)
-            item |= {"args": masker.args, "error": entry.error and masker.error_line(entry.error)}
         items.append(item)
     return items

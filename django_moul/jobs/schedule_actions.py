@@ -10,11 +10,10 @@ from django.db.models import Q, QuerySet, Value
 from django.db.models.functions import Lower
 
 from django_moul.fields import as_django_time
-from django_moul.jobs import periodic, stored_schedules, timetable
+from django_moul.jobs import periodic, registry, stored_schedules, timetable
 from django_moul.jobs.enqueue import enqueue_one
 from django_moul.jobs.stored_schedules import Stored
 from django_moul.masking import PATHS_META_KEY, Masker
-from django_moul.jobs import registry
 from django_moul.models import Job, Schedule
 from django_moul.store import transitions
 from django_moul.store.databases import batches, database
@@ -22,7 +21,7 @@ from django_moul.store.databases import batches, database
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """A schedule as people see it. Its arguments are not masked."""
+    """A schedule as people see it. Only its `masked` copy is without secrets."""
 
     id: str
     name: str
@@ -41,6 +40,10 @@ class Entry:
     job_id: str | None
     job_state: str | None  # None if it has no job, or that has been pruned.
     error: str | None
+
+    def masked(self) -> "Entry":
+        masker = masker_of(self.worker, self.args)
+        return replace(self, args=masker.args, error=self.error and masker.error_line(self.error))
 
 
 def masker_of(worker: str, args: dict[str, Any]) -> Masker:

@@ -118,7 +118,7 @@ def _dead_nodes(nodes: list[stats.DeadNodeStatus]) -> str:
 def list_schedules(command: BaseCommand, given: Namespace) -> None:
     search = given.search or ""
     rows = chain(schedule_actions.declared(search), _stored_schedules(search))
-    pages = (list(schedule_actions.entries(some)) for some in batches(rows))
+    pages = ([entry.masked() for entry in schedule_actions.entries(some)] for some in batches(rows))
     write = command.stdout.write
     if given.json:
         write("[", ending="")

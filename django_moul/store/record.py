@@ -97,7 +97,9 @@ def is_still_ours(db: Database, claim: Claim) -> bool:
 
 
 def _is_plain(outcome: Outcome) -> bool:
-    return outcome.ending is Ending.COMPLETED and not (outcome.claim.gate or outcome.failure)
+    claim = outcome.claim
+    needs_more = claim.gate or outcome.failure or transitions.SIGN_OF_SECRETS in claim.meta
+    return outcome.ending is Ending.COMPLETED and not needs_more
 
 
 def _complete_plain(db: Database, token: int, outcomes: list[Outcome], now: datetime) -> int:

@@ -45,8 +45,12 @@ def as_task(to, body):
 
 def everything_stored():
     tables = [name for name in connection.introspection.table_names() if name.startswith("moul_")]
+    rows = []
     with connection.cursor() as cursor:
-        return str([(cursor.execute(f"SELECT * FROM {name}"), cursor.fetchall()) for name in tables])
+        for name in tables:
+            cursor.execute(f"SELECT * FROM {name}")
+            rows += cursor.fetchall()
+    return str(rows)
 
 
 def printed(*arguments):
@@ -101,7 +105,7 @@ def test_a_task_or_a_decorated_function_loses_its_secret_however_it_was_passed(s
     drain()
     assert len(happened("delivered", to="ann", body=LINK)) == 4
     assert LINK not in everything_stored()
-    last.refresh()
+    last = task.get_result(last.id)
     assert (last.args, last.kwargs) == (["ann"], {"body": MASK})
 
 
