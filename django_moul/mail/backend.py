@@ -102,7 +102,7 @@ class EmailBackend(BaseEmailBackend):
             # Django's error reports are needed most when the database is down.
             messages = [storage.decode(each.data).message for each in outgoing]
             return delivery.real_backend(self.alias, self.options).send_messages(messages)
-        drain_if_eager()
+        drain_if_eager([each.job_id for each in outgoing])
         return len(outgoing)
 
 
