@@ -7,7 +7,6 @@ for receivers, and the engine's threads only hand work to them.
 
 import logging
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ from functools import partial
 
 from django.db import close_old_connections
 
-from django_moul.engine.serial import SerialExecutor
+from django_moul.engine.threads import SerialExecutor, is_this_thread_protected, protect_this_thread
 from django_moul.store import announcements
 
 logger = logging.getLogger("django_moul")
@@ -27,8 +26,6 @@ logger = logging.getLogger("django_moul")
 LOGGERS = ("django_moul", "django_moul.jobs", "django.db.backends", "asyncio")
 MAX_BACKLOG = 1000  # Calls that may wait for one of the threads.
 PATIENCE_SECONDS = 1  # A call that waits this long is late, and one that takes as long is blocked.
-
-_this_thread = threading.local()
 
 
 class CallbackThread(SerialExecutor):
@@ -72,15 +69,6 @@ log_thread = CallbackThread("log handlers")
 signal_thread = CallbackThread("signal receivers")
 
 
-def protect_this_thread() -> None:
-    """From now on, what this thread logs is handled on the log thread."""
-    _this_thread.is_protected = True
-
-
-def is_this_thread_protected() -> bool:
-    return getattr(_this_thread, "is_protected", False)
-
-
 @contextmanager
 def running() -> Iterator[None]:
     """Run the two threads, for as long as this process is a supervisor or a node."""
@@ -96,7 +84,7 @@ def running() -> Iterator[None]:
         announcements.deliver = usual
         for name in LOGGERS:
             logging.getLogger(name).removeFilter(_divert)
-        _this_thread.is_protected = False
+        protect_this_thread(False)
         signal_thread.stop()
         log_thread.stop()
 

@@ -15,6 +15,7 @@ from django.core.exceptions import SynchronousOnlyOperation
 from django_moul import patches
 from django_moul.engine import callbacks
 from django_moul.engine.attempt import Attempt
+from django_moul.engine.threads import is_this_thread_protected
 from django_moul.jobs.context import CURRENT
 from django_moul.patches import Method
 
@@ -88,7 +89,7 @@ def _off_the_loop_if_need_be(handle_here: Method) -> Method:
         try:
             return handle_here(self, record)
         except SynchronousOnlyOperation:
-            if not callbacks.is_this_thread_protected():
+            if not is_this_thread_protected():
                 raise
         callbacks.log_thread.call_soon(partial(copy_context().run, handle_here, self, record))
         return True

@@ -3,23 +3,70 @@
 It outlasts the node however that ends, and using it needs no system call, no lock and no help
 from the other process. It has three parts:
 
+- A message. The supervisor puts the node's `Assignment` there, and the node the outcomes that it
+  could not record.
 - `SharedState`, a few deadlines and flags.
 - The `Ledger`, which says how far each claimed job has got.
-- A message. The supervisor puts the node's assignment there, and the node its unrecorded outcomes.
 """
 
 import ctypes
 import mmap
 import os
 import pickle
+import struct
 import tempfile
-from typing import IO, Any, Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import IO, Any, NamedTuple, Self
 
-from django_moul.engine.ledger import Ledger
+from django_moul.store.outcomes import Claim, Ending, Outcome
 
 # In a node's environment, this holds the file's descriptor or, if it has one, its name.
 ENVIRONMENT_KEY = "DJANGO_MOUL_NODE"
 MAX_CAPS = 1000  # Queues in `--queues` that may have a cap.
+
+# The ledger has cells for the greatest concurrency, with all that may be claimed ahead of it.
+CELLS = 2**14
+CELL_BYTES = 256
+# In place of an id. The jobs of a batch share one cell, and a token that no other job has.
+WHOLE_BATCH = ""
+
+# The stage, whether the job is repeatable, the claim's token, the job's id, the result's length.
+_HEAD = struct.Struct("<B?q64sB")
+_RESULT_LENGTH_OFFSET = _HEAD.size - 1
+_MAX_RESULT_BYTES = CELL_BYTES - _HEAD.size
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeConfig:
+    concurrency: int
+    # The queues to serve, each with its cap on slots or None. Empty means every queue.
+    queues: Mapping[str, int | None] = field(default_factory=dict)
+    burst: bool = False
+    max_jobs: int | None = None
+    max_memory_mb: int | None = None
+    runs_suspects: bool = False  # It runs only the jobs that were running when a node died.
+
+    @property
+    def caps(self) -> dict[str, int]:
+        return {queue: cap for queue, cap in self.queues.items() if cap}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """How to start a new interpreter that has the project loaded."""
+
+    command: list[str]
+    # Pickled settings by name, where the command alone would not give the node the same ones.
+    settings: Mapping[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    name: str
+    config: NodeConfig
+    launch: Launch
 
 
 class Loan(ctypes.Structure):
@@ -65,6 +112,85 @@ class SharedState(ctypes.Structure):
         if not waits_for_unrepeatable:
             self.stop_by = min(self.stop_by, grace_ends)
         self.is_leaving = True
+
+
+class Stage(IntEnum):
+    RUNNING = 1
+    COMPLETED = 2
+    ENDED = 3  # With an outcome that does not fit in a cell.
+
+
+# Every job writes two of these, and a plain number is far quicker than a member of an enum.
+_RUNNING, _COMPLETED, _ENDED = map(int, Stage)
+
+
+class Entry(NamedTuple):
+    stage: Stage
+    result: str | None
+
+
+def is_repeatable(claim: Claim) -> bool:
+    """False if interrupting this job, or batch, would discard a job."""
+    if claim.batched_with and not all(map(is_repeatable, claim.batched_with)):
+        return False
+    return claim.max_attempts > 1
+
+
+class Ledger:
+    """How far each of a node's jobs has got, for its supervisor to read after a crash.
+
+    The database knows only that a job was claimed. Without the ledger, a crash would cost an
+    attempt to every job that was still waiting for a slot, or had completed a moment before.
+
+    Each claimed job has a cell, which the dispatcher hands out and only the job's slot writes to. A
+    cell is never cleared. It names its job and claim, so a stale one matches no claim that is held.
+    """
+
+    BYTES = CELLS * CELL_BYTES
+
+    def __init__(self, memory: mmap.mmap, offset: int) -> None:
+        self._memory = memory
+        self.cells = range(offset, offset + self.BYTES, CELL_BYTES)
+
+    def note_start(self, cell: int, claim: Claim) -> None:
+        job_id = claim.id if claim.batched_with is None else WHOLE_BATCH
+        _HEAD.pack_into(
+            self._memory, cell, _RUNNING, is_repeatable(claim), claim.token, job_id.encode(), 0
+        )
+
+    def note_end(self, cell: int, outcome: Outcome) -> None:
+        """The stage is written last, so that a crash halfway leaves the job as running."""
+        is_completed = outcome.ending is Ending.COMPLETED and not (outcome.failure or outcome.parts)
+        if is_completed and outcome.result:
+            is_completed = self._write_result(cell, outcome.result.encode())
+        self._memory[cell] = _COMPLETED if is_completed else _ENDED
+
+    def _write_result(self, cell: int, result: bytes) -> bool:
+        if len(result) > _MAX_RESULT_BYTES:
+            return False
+        start = cell + _HEAD.size
+        self._memory[start : start + len(result)] = result
+        self._memory[cell + _RESULT_LENGTH_OFFSET] = len(result)
+        return True
+
+    def has_unrepeatable_job(self) -> bool:
+        """Whether such a job is running now."""
+        start, stop = self.cells.start, self.cells.stop
+        stages = self._memory[start:stop:CELL_BYTES]
+        repeatable = self._memory[start + 1 : stop : CELL_BYTES]
+        return (_RUNNING, False) in zip(stages, repeatable, strict=True)
+
+    def read(self) -> dict[tuple[str, int], Entry]:
+        """The jobs that have started, by id and token."""
+        entries = {}
+        for cell in self.cells:
+            stage, _, token, job_id, length = _HEAD.unpack_from(self._memory, cell)
+            if stage:
+                start = cell + _HEAD.size
+                result = self._memory[start : start + length].decode(errors="replace")
+                key = (job_id.rstrip(b"\0").decode(errors="replace"), token)
+                entries[key] = Entry(Stage(stage), result or None)
+        return entries
 
 
 _LEDGER_OFFSET = ctypes.sizeof(SharedState)

@@ -10,13 +10,12 @@ from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError
 
 from django_moul import conf, validation
-from django_moul.engine.config import NodeConfig
 from django_moul.engine.node.node import run_node
-from django_moul.engine.shared import ENVIRONMENT_KEY
+from django_moul.engine.shared import ENVIRONMENT_KEY, NodeConfig
 from django_moul.engine.supervisor.supervisor import supervise
 from django_moul.jobs import registry
-from django_moul.management import console, reloading
-from django_moul.management.launching import choose_launch
+from django_moul.management import console
+from django_moul.management.launching import WATCHED, Reloader, choose_launch
 from django_moul.management.terminal import counted
 from django_moul.store import stats
 from django_moul.store.databases import database
@@ -29,8 +28,8 @@ def run(command: BaseCommand, given: Namespace) -> None:
     with console.logging_to(command.stderr._out, _level(given.verbosity)):
         if is_node():
             run_node()
-        elif given.reload and not os.environ.pop(reloading.WATCHED, None):
-            reloading.Reloader().run()
+        elif given.reload and not os.environ.pop(WATCHED, None):
+            Reloader().run()
         else:
             _supervise(command, given)
 

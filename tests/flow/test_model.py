@@ -12,7 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from hypothesis.stateful import run_state_machine_as_test as run
 
 from django_moul import Debounce, unschedule, worker
-from django_moul.engine.supervisor.release import Remains, release_jobs_of
+from django_moul.engine.supervisor.process import ExitReport
+from django_moul.engine.supervisor.rescuer import release_jobs_of
 from django_moul.jobs.periodic import tick
 from django_moul.models import Job, Schedule
 from django_moul.store.databases import database
@@ -202,7 +203,7 @@ class LifeCycle(RuleBasedStateMachine):
     @precondition(lambda self: self.claims)
     @rule(node=NODES)
     def rescue(self, node):
-        release_jobs_of(database(), node, Remains(death="the test says so"))
+        release_jobs_of(database(), node, ExitReport(death="the test says so"))
         for job in self.jobs.values():
             if job.node == node:
                 job.end("CRASHED", self.now)

@@ -5,7 +5,8 @@ from django.db import connection, transaction
 from django.db.models import F
 
 from django_moul import InvalidJob, current_job, enqueue_many, worker
-from django_moul.engine.supervisor.release import Remains, release_jobs_of
+from django_moul.engine.supervisor.process import ExitReport
+from django_moul.engine.supervisor.rescuer import release_jobs_of
 from django_moul.models import Job
 from django_moul.store.databases import database
 from django_moul.store.outcomes import Ending
@@ -106,7 +107,7 @@ def test_a_job_may_come_back_while_its_twin_waits(db, way_back):
     (claim,) = by_hand.claim(node="gone")
     twin = reindex.enqueue(1)
     if way_back == "rescue":
-        release_jobs_of(database(), "gone", Remains(death="the test says so"))
+        release_jobs_of(database(), "gone", ExitReport(death="the test says so"))
     else:
         by_hand.end(claim, Ending.FAILED if way_back == "failure" else Ending.DISCARDED)
         first.retry()

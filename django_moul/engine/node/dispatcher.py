@@ -14,17 +14,16 @@ from django.db import Error
 
 from django_moul.engine import callbacks
 from django_moul.engine.batch import attempt_at
-from django_moul.engine.config import NodeConfig
 from django_moul.engine.connections import can_serve_handlers
 from django_moul.engine.cycle import Cycle
-from django_moul.engine.database_thread import log_failure
 from django_moul.engine.node.fetcher import MAX_CLAIM, Fetcher
 from django_moul.engine.node.known_workers import KnownWorkers, NotLookedFor
 from django_moul.engine.node.poller import Poller
 from django_moul.engine.node.prefetch import HORIZON_SECONDS, MAX_WAIT_SECONDS
 from django_moul.engine.node.recorder import Recorder
 from django_moul.engine.node.slots import Slots
-from django_moul.engine.shared import SharedState
+from django_moul.engine.shared import NodeConfig, SharedState
+from django_moul.engine.threads import log_failure
 from django_moul.notify.fifo import FifoListener
 from django_moul.store.databases import Database
 from django_moul.store.outcomes import Claim

@@ -8,11 +8,10 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from django_moul.engine.config import NodeConfig
 from django_moul.engine.cycle import Cycle
 from django_moul.engine.node.crowding import Crowding
 from django_moul.engine.node.prefetch import Prefetch
-from django_moul.engine.shared import Loan
+from django_moul.engine.shared import Loan, NodeConfig
 from django_moul.store.databases import Database
 from django_moul.store.outcomes import Claim
 

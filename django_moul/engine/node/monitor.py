@@ -11,12 +11,10 @@ import psutil
 from django_moul import conf, reporting, runtime
 from django_moul.engine import callbacks
 from django_moul.engine.attempt import Attempt
-from django_moul.engine.config import Assignment
 from django_moul.engine.connections import has_descriptors
-from django_moul.engine.ledger import is_repeatable
 from django_moul.engine.node.dispatcher import Dispatcher
 from django_moul.engine.node.slots import Slots
-from django_moul.engine.shared import SharedState
+from django_moul.engine.shared import Assignment, SharedState, is_repeatable
 from django_moul.timing import timing
 
 logger = logging.getLogger("django_moul")

@@ -19,17 +19,14 @@ from django.dispatch import Signal
 
 from django_moul import conf, notify, runtime, signals
 from django_moul.engine import callbacks, processes, subprocesses
-from django_moul.engine.config import Assignment
-from django_moul.engine.database_thread import DatabaseThread
-from django_moul.engine.ledger import is_repeatable
 from django_moul.engine.node import left_open
 from django_moul.engine.node.dispatcher import Dispatcher
 from django_moul.engine.node.monitor import Monitor
 from django_moul.engine.node.orm_threads import OrmThreadPool
 from django_moul.engine.node.slots import Slots
 from django_moul.engine.node.step_writer import StepWriter
-from django_moul.engine.serial import SerialExecutor
-from django_moul.engine.shared import ENVIRONMENT_KEY, SharedFile
+from django_moul.engine.shared import ENVIRONMENT_KEY, Assignment, SharedFile, is_repeatable
+from django_moul.engine.threads import DatabaseThread, SerialExecutor, protect_this_thread
 from django_moul.jobs import layers
 from django_moul.models import Node as NodeRow
 from django_moul.notify.fifo import FifoListener
@@ -75,7 +72,7 @@ class Node:
             callbacks.flush(FLUSH_SECONDS)
 
     def _run_loop(self) -> None:
-        callbacks.protect_this_thread()
+        protect_this_thread()
         try:
             runtime.run(self._set_up_loop)
         except BaseException:
@@ -168,7 +165,7 @@ class Node:
             self._shared.ended_at = time.monotonic()
 
         thread = SerialExecutor().start("moul-exit")  # `abandoned` may call a backoff function.
-        thread.submit(callbacks.protect_this_thread)
+        thread.submit(protect_this_thread)
         await asyncio.wrap_future(thread.submit(save))
 
     async def _send_last_signal(self) -> None:

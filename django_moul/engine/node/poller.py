@@ -9,8 +9,8 @@ from contextlib import suppress
 from selectors import EVENT_READ, BaseSelector, DefaultSelector
 
 from django_moul import notify
-from django_moul.engine.config import NodeConfig
 from django_moul.engine.cycle import Cycle
+from django_moul.engine.shared import NodeConfig
 from django_moul.notify.fifo import FifoListener
 from django_moul.notify.postgres import COALESCE_SECONDS, PostgresListener
 from django_moul.store import due, suspects

@@ -17,10 +17,10 @@ from functools import partial
 
 from django_moul.engine.attempt import CLEANUP, Attempt
 from django_moul.engine.executor import aexecute, execute
-from django_moul.engine.ledger import Ledger
 from django_moul.engine.node.crowding import Crowding
 from django_moul.engine.node.orm_threads import OrmThreadPool
-from django_moul.engine.serial import SerialExecutor
+from django_moul.engine.shared import Ledger
+from django_moul.engine.threads import SerialExecutor
 from django_moul.runtime import TaskGroup
 from django_moul.store.outcomes import Ending, Outcome
 

@@ -7,7 +7,7 @@ slot as taken, and says when its own jobs have left it free. Only then does the 
 import time
 from collections import Counter
 
-from django_moul.engine.config import NodeConfig
+from django_moul.engine.shared import NodeConfig
 from django_moul.engine.supervisor.process import NodeProcess
 
 

@@ -3,7 +3,7 @@
 import time
 
 from django_moul import conf, runtime
-from django_moul.engine.database_thread import DatabaseThread
+from django_moul.engine.threads import DatabaseThread
 from django_moul.jobs import periodic, registry
 from django_moul.store.prune import Sweep, prune
 
@@ -19,7 +19,7 @@ async def tick(thread: DatabaseThread) -> None:
 
 
 async def prune_jobs(thread: DatabaseThread) -> None:
-    """Each batch is a call of its own, so that schedules get their turns in between."""
+    """Each batch is a call of its own, so that schedules can tick in between."""
     batches = prune(_keep, _sweeps)
     while await thread.call(lambda db: next(batches, None)) is not None:
         pass

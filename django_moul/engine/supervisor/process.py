@@ -14,14 +14,21 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
-from django_moul.engine.config import Assignment, Launch, NodeConfig
 from django_moul.engine.processes import IS_POSIX, Child
-from django_moul.engine.shared import ENVIRONMENT_KEY, SharedFile
-from django_moul.engine.supervisor.release import Remains
+from django_moul.engine.shared import (
+    ENVIRONMENT_KEY,
+    Assignment,
+    Entry,
+    Launch,
+    NodeConfig,
+    SharedFile,
+)
 from django_moul.notify.fifo import FifoListener
+from django_moul.store.outcomes import Outcome
 from django_moul.timing import (
     EXIT_SECONDS,
     LAST_CALL_SECONDS,
@@ -31,6 +38,15 @@ from django_moul.timing import (
 )
 
 logger = logging.getLogger("django_moul")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExitReport:
+    """What is known of a node that is gone."""
+
+    death: str | None  # How it died. None means that it was stopped, through no fault of its jobs.
+    ledger: Mapping[tuple[str, int], Entry] | None = None  # None unless we were its supervisor.
+    outcomes: Sequence[Outcome] = ()  # Those that it saved because it could not record them.
 
 
 class NodeProcess:
@@ -103,18 +119,18 @@ class NodeProcess:
         elif now > shared.heartbeat_at + timing().hung_after:
             self.kill("its event loop was blocked for ten leases", is_blameless=False)
 
-    def remains(self) -> Remains:
+    def exit_report(self) -> ExitReport:
         """What can be known of the node, once it has exited."""
         if self._child is None:
-            return Remains(death=None, ledger={})
+            return ExitReport(death=None, ledger={})
         self._waiter.join()  # Its subprocesses must be gone too before its jobs run again.
         ledger = self._file.ledger.read()
         if self.shared.ended_at:
-            return Remains(death=None, ledger=ledger, outcomes=self._file.read_message())
+            return ExitReport(death=None, ledger=ledger, outcomes=self._file.read_message())
         if self._is_blameless:
-            return Remains(death=None, ledger=ledger)
+            return ExitReport(death=None, ledger=ledger)
         death = self._killed_for or _describe(self._child.process.returncode)
-        return Remains(death=death, ledger=ledger)
+        return ExitReport(death=death, ledger=ledger)
 
     def close(self) -> None:
         self._file.file.close()

@@ -23,15 +23,14 @@ from functools import partial
 
 from django_moul import conf, notify, runtime
 from django_moul.engine import callbacks
-from django_moul.engine.config import Launch, NodeConfig
-from django_moul.engine.database_thread import DatabaseThread
 from django_moul.engine.processes import Parent, on_stop_signals
+from django_moul.engine.shared import Launch, NodeConfig
 from django_moul.engine.supervisor import chores
 from django_moul.engine.supervisor.caps import BorrowedSlots
-from django_moul.engine.supervisor.heartbeat import Heartbeat, extend_by_file
+from django_moul.engine.supervisor.leases import Heartbeat, extend_by_file
 from django_moul.engine.supervisor.process import NodeProcess
-from django_moul.engine.supervisor.release import release_jobs_of
-from django_moul.engine.supervisor.rescuer import Rescuer
+from django_moul.engine.supervisor.rescuer import Rescuer, release_jobs_of
+from django_moul.engine.threads import DatabaseThread, protect_this_thread
 from django_moul.exceptions import MoulError
 from django_moul.notify import fifo, folders
 from django_moul.store import suspects
@@ -64,7 +63,7 @@ def supervise(config: NodeConfig, processes: int, launch: Launch) -> None:
     supervisor = Supervisor(config, processes, launch)
     disconnect()
     with callbacks.running():
-        callbacks.protect_this_thread()
+        protect_this_thread()
         try:
             runtime.run(supervisor.run)
         finally:
@@ -205,7 +204,7 @@ class Supervisor:
             process.close()
 
     async def _release(self, process: NodeProcess) -> None:
-        release = partial(release_jobs_of, node=process.name, remains=process.remains())
+        release = partial(release_jobs_of, node=process.name, report=process.exit_report())
         try:
             while not await runtime.retry(RETRY, partial(self._rescuer_thread.call, release)):
                 await runtime.sleep(timing().retry_renewal_within)

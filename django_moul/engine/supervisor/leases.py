@@ -2,18 +2,23 @@
 
 The supervisor renews them, not the nodes, so a handler that holds the GIL is not taken for dead.
 The statements run on a thread that does nothing else, so none of the project's code can delay one.
+
+On SQLite a long write by anyone keeps a supervisor from renewing. But every rescuer is on the same
+host, so a file can stand in for the row. Its modification time is the end of the lease.
 """
 
 import logging
+import os
 import socket
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from django_moul import runtime
-from django_moul.engine.database_thread import DatabaseThread
-from django_moul.engine.supervisor import lease_files
 from django_moul.engine.supervisor.process import NodeProcess
+from django_moul.engine.threads import DatabaseThread
 from django_moul.store import nodes
 from django_moul.timing import timing
 
@@ -74,15 +79,38 @@ class Heartbeat:
             shared.is_leaving = True
 
 
-def extend_by_file(process: NodeProcess, folder: str | None) -> None:
-    """A lease that has ended is not revived, since a rescuer may have acted on it already."""
-    now = time.monotonic()
-    if now >= process.shared.lease_ends:
-        return
-    if lease_files.extend(folder, process.name, time.time() + timing().lease):
-        process.shared.lease_ends = now + timing().lease
-
-
 def _trouble(process: NodeProcess) -> str | None:
     is_stalled = time.monotonic() > process.shared.progress_at + timing().stalled_after
     return nodes.STALLED if is_stalled or process.shared.is_hindered else None
+
+
+def extend_by_file(process: NodeProcess, folder: str | None) -> None:
+    """A lease that has ended is not revived, since a rescuer may have acted on it already."""
+    now = time.monotonic()
+    if folder is None or now >= process.shared.lease_ends:
+        return
+    ends = time.time() + timing().lease
+    with suppress(OSError):
+        _lease_file(folder, process.name).open("a").close()
+        os.utime(_lease_file(folder, process.name), (ends, ends))
+        process.shared.lease_ends = now + timing().lease
+
+
+def file_lease_ends(folder: str | None, node: str) -> float:
+    """In seconds since 1970, or 0 if there is no such lease."""
+    try:
+        return _lease_file(folder, node).stat().st_mtime if folder else 0
+    except OSError:
+        return 0
+
+
+def remove_files_of(folder: str | None, node: str) -> None:
+    """Remove a node's lease file and its FIFO."""
+    if folder:
+        for path in Path(folder, node), _lease_file(folder, node):
+            with suppress(OSError):
+                path.unlink()
+
+
+def _lease_file(folder: str, node: str) -> Path:
+    return Path(folder, f".{node}.lease")
