@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         Event,
         Lock,
         LogLine,
+        LongArguments,
         Node,
         Pause,
         RateUse,
@@ -58,7 +59,6 @@ if TYPE_CHECKING:
         State,
         alias,
     )
-    from django_moul.models.long_arguments import LongArguments
     from django_moul.models.mail import MailPiece
     from django_moul.models.schedule import Schedule
 else:
@@ -66,7 +66,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        for module in ("job", "internal", "long_arguments", "mail", "schedule"):
+        for module in ("job", "internal", "mail", "schedule"):
             found = vars(import_module(f"{__name__}.{module}"))
             globals().update({name: found[name] for name in __all__ if name in found})
         return globals()[name]

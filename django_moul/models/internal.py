@@ -301,3 +301,15 @@ class Selection(Internal):
 
     class Meta(Internal.Meta):
         db_table = "moul_selection"
+
+
+class LongArguments(Internal):
+    """On SQLite, a job's arguments if they are long. `store/databases/sqlite/` says why."""
+
+    job = models.OneToOneField(
+        Job, models.CASCADE, primary_key=True, related_name="+", db_constraint=False
+    )
+    args = JSONTextField()
+
+    class Meta(Internal.Meta):
+        db_table = "moul_long_arguments"

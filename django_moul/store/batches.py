@@ -19,7 +19,8 @@ from collections.abc import Collection
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, NamedTuple
 
-from django_moul.store import gates, limits, long_arguments, transitions, unique
+from django_moul.store import gates, limits, transitions, unique
+from django_moul.store.claim import read_arguments
 from django_moul.store.databases import Database
 from django_moul.store.databases import batches as in_groups
 from django_moul.store.due import Subjects
@@ -208,7 +209,7 @@ class _Gathering:
                     continue
                 self.unique_keys.add(job.unique_key)
             usable.append(job)
-        long_arguments.fill_in(self.db, usable)
+        read_arguments(self.db, usable)
         return usable
 
     def _is_ready(self, line: _Line, found: list[Claim], picked: int) -> bool:

@@ -1,14 +1,15 @@
 """Taking jobs from the head of a queue."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from django_moul.store import long_arguments
-from django_moul.store.databases import BATCH, Sql
+from django_moul.store.databases import BATCH, Database, Sql
 from django_moul.store.outcomes import Claim, members
 from django_moul.store.rules import Request, Rule
+
+MOST_AHEAD_BYTES = 2**24  # The long arguments that one claim may read ahead of the free slots.
 
 
 class Claimed(NamedTuple):
@@ -33,9 +34,9 @@ def _admit(request: Request, rules: Sequence[Rule], free: int, ahead: int) -> Cl
     size = wanted = free + ahead
     while True:
         picked = _pick(request, rules, size)
-        jobs = picked[: free + long_arguments.count_readable_ahead(request.db, picked[free:])]
+        jobs = picked[: free + _count_readable_ahead(request.db, picked[free:])]
         needs_slot = len(jobs) < len(picked)
-        long_arguments.fill_in(request.db, jobs)
+        read_arguments(request.db, jobs)
         jobs = _before_unprepared(rules, jobs)
         is_cut_short = len(jobs) < len(picked)
         for rule in rules:
@@ -59,6 +60,28 @@ def _before_unprepared(rules: Sequence[Rule], jobs: list[Claim]) -> list[Claim]:
     """The jobs before the first that a rule cannot judge yet. A later claim takes the others."""
     firsts = [job for rule in rules for job in rule.unprepared(jobs)[:1]]
     return jobs[: min(map(jobs.index, firsts))] if firsts else jobs
+
+
+def read_arguments(db: Database, jobs: list[Claim]) -> None:
+    """Give their arguments to the jobs that were picked without them, because they are long."""
+    long = {job.id: job for job in jobs if not job.args}
+    if long:
+        sql = "SELECT id, @args FROM @by_id(moul_job) WHERE id @in_list"
+        for job_id, args in db.rows(sql, list(long)):
+            long[job_id].args = args
+
+
+def _count_readable_ahead(db: Database, jobs: list[Claim]) -> int:
+    """How many of these jobs, from the first, have arguments that may be read ahead."""
+    long = [job for job in jobs if not job.args]
+    if not long:
+        return len(jobs)
+    if db.has_one_writer:  # The site would wait for the write lock while we read.
+        return jobs.index(long[0])
+    sql = "SELECT id, @length(args) FROM @by_id(moul_job) WHERE id @in_list"
+    lengths = dict(db.rows(sql, [job.id for job in long]))
+    totals = accumulate(lengths.get(job.id, 0) for job in jobs)
+    return sum(total <= MOST_AHEAD_BYTES for total in totals)
 
 
 def _count_able_to_wait(request: Request, rules: Sequence[Rule], jobs: list[Claim]) -> int:

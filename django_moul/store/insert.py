@@ -15,7 +15,7 @@ from msgspec import Struct
 from django_moul import models, notify, serialization
 from django_moul.exceptions import DuplicateJob
 from django_moul.fields import as_django_time
-from django_moul.store import long_arguments, transitions, unique, workflows
+from django_moul.store import transitions, unique, workflows
 from django_moul.store.databases import Database
 
 _DIGITS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"  # A ULID is written in Crockford's base 32.
@@ -122,9 +122,7 @@ class Batch:
 
     @property
     def is_one_statement(self) -> bool:
-        if len(self.rows) != 1 or self.dependencies or self.has_unique:
-            return False
-        return not long_arguments.go_apart(self.db, self.rows[0]["args"])
+        return len(self.rows) == 1 and not self.dependencies and not self.has_unique
 
     def store(self, *, is_late: bool = False) -> None:
         """Write the jobs.
@@ -211,7 +209,6 @@ def _blank() -> dict[str, Any]:
 
 def _insert(db: Database, rows: list[dict[str, Any]]) -> None:
     """Columns that no row has are left out, since even a NULL takes time to send."""
-    rows = long_arguments.store_apart(db, rows)
     if len(rows) == 1:
         db.insert("moul_job", tuple(rows[0]), [tuple(rows[0].values())])
     elif rows:

@@ -8,16 +8,14 @@ from typing import Any, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from django_moul.fields import STORED_APART
 from django_moul.options import PLAIN_LANE
 from django_moul.store.databases import Database
+from django_moul.store.databases.base import LONG_CHARACTERS
 from django_moul.store.failures import Failure
 
-LONG_CHARACTERS = 2**14  # Arguments this long are read only once their job is likely to start.
-
-# The fields of a `Claim` from `id` to `lane`.
+# The fields of a `Claim` from `id` to `lane`. Long arguments are left for `claim.read_arguments`.
 COLUMNS = f"""id, worker,
-    CASE WHEN @length(args) < {LONG_CHARACTERS} AND args != '{STORED_APART}' THEN args ELSE '' END,
+    CASE WHEN @length(args) < {LONG_CHARACTERS} THEN args ELSE '' END,
     meta, CASE WHEN state = 'executing' THEN attempt ELSE attempt + 1 END, max_attempts, timeout,
     @epoch(scheduled_at), @epoch(expires_at), unique_key, gate, lane"""
 

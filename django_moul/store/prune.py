@@ -9,7 +9,7 @@ from django.db import IntegrityError
 
 from django_moul import conf
 from django_moul.models import MailPiece, RateUse, Total
-from django_moul.store import actions, events, long_arguments, references, transitions
+from django_moul.store import actions, events, references, transitions
 from django_moul.store.databases import BATCH, Database, database
 from django_moul.store.references import Column
 
@@ -68,7 +68,7 @@ def prune(keep: Callable[[str], float], sweeps: dict[str, Sweep] | None = None) 
     now = transitions.now()
     MailPiece.prune(now)
     RateUse.objects.filter(ends__lt=database().clock()).delete()
-    long_arguments.delete_unused(database())
+    database().prune()
     Total.objects.filter(minute__range=(1, (now - KEEP_TOTALS).timestamp() // 60)).delete()
     with database().reading():
         workers = database().distinct("worker", _COMPLETED)

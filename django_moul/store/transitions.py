@@ -8,7 +8,6 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from django_moul import masking, notify, serialization, signals
-from django_moul.store import long_arguments
 from django_moul.store.announcements import announce
 from django_moul.store.databases import Database
 from django_moul.store.failures import Failure
@@ -172,13 +171,11 @@ def _erase_secrets(db: Database, moves: list[tuple[Row, Change]]) -> None:
     }
     if not changes:
         return
-    sql = f"SELECT id, {long_arguments.IN_FULL}, meta FROM @by_id(moul_job) WHERE id @in_list"
+    sql = "SELECT id, @args, meta FROM @by_id(moul_job) WHERE id @in_list"
     for job_id, stored, meta in db.rows(sql, list(changes)):
         args = serialization.loads(stored)
         masking.erase(args, serialization.loads(meta))
         changes[job_id]["args"] = serialization.dumps(args)
-    if db.rewrites_whole_rows:
-        db.execute("DELETE FROM moul_long_arguments WHERE job_id @in_list", list(changes))
 
 
 def recheck(

@@ -6,7 +6,7 @@ from django.db import connection
 from django.db.migrations.loader import MigrationLoader
 from django.db.models import F
 
-from django_moul import DuplicateJob, enqueue_many, worker
+from django_moul import Debounce, DuplicateJob, enqueue_many, worker
 from django_moul.engine.cycle import Cycle
 from django_moul.models import Job, LongArguments
 from django_moul.store.databases import database
@@ -79,6 +79,18 @@ def test_they_leave_the_jobs_row_and_no_copy_outlives_a_delete_or_an_overwrite(d
     assert Job.objects.get(pk=erased.pk).args == {"number": 0}
     list(prune(lambda worker: 3600))
     assert [row.pk for row in LongArguments.objects.all()] == [kept.pk]
+
+
+@pytest.mark.on("sqlite")
+def test_no_copy_outlives_the_call_that_replaces_a_debounced_jobs_arguments(db):
+    @worker(unique=Debounce(60, key="{doc}"))
+    def index(doc: int, text: str): ...
+
+    job = index.enqueue(7, TEXT)
+    assert LongArguments.objects.exists()
+    assert index.enqueue(7, "short").id == job.id
+    assert Job.objects.get().args == {"doc": 7, "text": "short"}
+    assert not LongArguments.objects.exists()
 
 
 @pytest.mark.parametrize(("megabytes", "most"), [(0.02, 30), (0.9, 2 + 18)])

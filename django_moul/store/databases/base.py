@@ -27,7 +27,9 @@ LANE_ORDER = "ORDER BY scheduled_at, sequence"
 MAX_CASES = 64
 MAX_CASE_CHARACTERS = 2**21
 MAX_LISTED_IDS = 10_000
+LONG_CHARACTERS = 2**14  # Arguments this long are not carried along wherever their job's row goes.
 DJANGO_PLACEHOLDER = "%s"
+USUAL_SPELLINGS = {"args": "args"}  # For a database that has no word of its own.
 
 
 class Sql(str):
@@ -46,7 +48,6 @@ class Database:
     spellings: ClassVar[dict[str, str]]  # This database's words for each token.
     placeholder = "?"
     has_one_writer = False
-    rewrites_whole_rows = False  # See `store/long_arguments.py`.
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
@@ -170,7 +171,7 @@ class Database:
     def _translate(cls, sql: str, placeholder: str) -> str:
         if placeholder == DJANGO_PLACEHOLDER:
             sql = sql.replace("%", "%%")
-        return tokens.translate(sql, cls.spellings, placeholder)
+        return tokens.translate(sql, USUAL_SPELLINGS | cls.spellings, placeholder)
 
     # Transactions
 
@@ -227,6 +228,9 @@ class Database:
 
     def maintain(self) -> None:
         """Upkeep that a node does each time it polls."""
+
+    def prune(self) -> None:
+        """Upkeep that a worker does each time it prunes jobs."""
 
     def finish(self) -> None:
         """Upkeep that a worker does as it stops, after its last write."""

@@ -11,7 +11,8 @@ A statement is ordinary SQL, with a token wherever the databases differ:
     @for_delete     As @skip_locked, and also leave out the rows that `Database.keep` protects.
     @epoch(column)  A time, in seconds since 1970.
     @clock          The database's own time, in seconds since 1970.
-    @length(column) The length of a text.
+    @length(column) The length of a text. For long arguments it may stop at `LONG_CHARACTERS`.
+    @args           A job's arguments, wherever this database keeps them.
 
 Nothing else is changed, and neither is anything inside a string literal.
 """

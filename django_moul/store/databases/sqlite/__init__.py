@@ -4,11 +4,15 @@
 - `driver.py` is the connection and cursor that they get.
 - `write_lock.py` puts the writers in order.
 - `checkpoint.py` keeps the write-ahead log short.
+
+SQLite rewrites a whole row when any column changes length, as one does at each claim and outcome.
+So a job's long arguments go in a table of their own, and its column holds a marker in their place.
+The token `@args` follows the marker, and so do `Job.args` and its lookups.
 """
 
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
 from typing import Any
@@ -17,7 +21,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, OperationalError
 
 from django_moul import serialization
-from django_moul.store.databases.base import LANE_ORDER, Database
+from django_moul.fields import STORED_APART
+from django_moul.store.databases.base import LANE_ORDER, LONG_CHARACTERS, Database
 from django_moul.store.databases.sqlite import aliases, driver, write_lock
 from django_moul.store.databases.sqlite.checkpoint import Checkpointer
 
@@ -25,6 +30,9 @@ ENGINE_TIMEOUT_SECONDS = 10  # The engine tries again anyway, and a stop has to 
 LAST_CHECKPOINT_MILLISECONDS = 500
 WAL_SWITCH_SECONDS = 60
 WAL_RETRY_SECONDS = 0.01
+
+MARKER = f"'{STORED_APART}'"
+IS_UNUSED = f"NOT EXISTS (SELECT 1 FROM moul_job WHERE id = job_id AND args = {MARKER})"
 
 
 class SQLite(Database):
@@ -38,9 +46,12 @@ class SQLite(Database):
         "for_delete": "",
         "epoch": "-210866760000 + 86400 * julianday({})",
         "length": "LENGTH({})",
+        "length(args)": f"CASE args WHEN {MARKER} THEN {LONG_CHARACTERS} ELSE LENGTH(args) END",
+        "args": f"""CASE args WHEN {MARKER} THEN (
+            SELECT apart.args FROM moul_long_arguments apart WHERE job_id = moul_job.id
+        ) ELSE args END""",
     }
     has_one_writer = True
-    rewrites_whole_rows = True
 
     def adapt(self, value: Any) -> Any:
         return serialization.dumps(value) if type(value) is list else super().adapt(value)
@@ -64,6 +75,36 @@ class SQLite(Database):
         names = "(SELECT value AS name FROM json_each(?))"
         joined = f"{names} CROSS JOIN moul_job ON moul_job.rowid IN ({front}) {LANE_ORDER}"
         return self.many_rows(columns, joined, lanes, *params, depth)
+
+    def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
+        if table == "moul_job":
+            place = columns.index("args")
+            if any(len(row[place]) >= LONG_CHARACTERS for row in rows):
+                with self.transaction():
+                    rows = [self._store_long_arguments(columns, row) for row in rows]
+                    super().insert(table, columns, rows)
+                return
+        super().insert(table, columns, rows)
+
+    def _store_long_arguments(self, columns: tuple[str, ...], row: Sequence[Any]) -> Sequence[Any]:
+        """Returns the row to insert for the job."""
+        job = dict(zip(columns, row, strict=True))
+        if len(job["args"]) >= LONG_CHARACTERS:
+            sql = "REPLACE INTO moul_long_arguments (job_id, args) VALUES (?, ?)"
+            self.execute(sql, job["id"], job["args"])
+            job["args"] = STORED_APART
+        return tuple(job.values())
+
+    def update(
+        self, ids: Collection[Any], only: str = "", *params: Any, table: str = "moul_job", **to: Any
+    ) -> int:
+        count = super().update(ids, only, *params, table=table, **to)
+        if table == "moul_job" and to.get("args"):  # The old ones may have held a secret.
+            self._delete_unused_arguments(list(ids))
+        return count
+
+    def _delete_unused_arguments(self, ids: list[str]) -> None:
+        self.execute(f"DELETE FROM moul_long_arguments WHERE job_id @in_list AND {IS_UNUSED}", ids)
 
     def clock(self) -> float:
         return time.time()
@@ -105,6 +146,13 @@ class SQLite(Database):
 
     def maintain(self) -> None:
         self._checkpointer.run_if_due()
+
+    def prune(self) -> None:
+        # Long arguments are left behind when the project overwrites them, perhaps to erase them.
+        # They are looked for first, since a DELETE would take the write lock even to find none.
+        unused = self.column(f"SELECT job_id FROM moul_long_arguments WHERE {IS_UNUSED}")
+        if unused:
+            self._delete_unused_arguments(unused)
 
     def finish(self) -> None:
         # A stop must stay short, so if the site keeps the lock the log stays as it is.
