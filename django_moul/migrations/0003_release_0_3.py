@@ -4,6 +4,30 @@ from django.db import migrations, models
 from django.utils import timezone
 
 import django_moul.fields
+from django_moul.masking import MASK, Masker
+from django_moul.store.failures import cause_of
+
+JOBS_READ_AT_ONCE = 200  # Each may bring a megabyte of arguments.
+
+
+def mask_causes(apps: Any, schema_editor: Any) -> None:
+    """A cause is shown where its job is not at hand, so it must be stored without secrets.
+
+    Version 0.1.0 masked none, and 0.2.0 missed some.
+    """
+    jobs = apps.get_model("django_moul", "Job")._base_manager.using(schema_editor.connection.alias)
+    failed = jobs.filter(cause__isnull=False, error__isnull=False)
+    ids = list(failed.values_list("id", flat=True))
+    for start in range(0, len(ids), JOBS_READ_AT_ONCE):
+        some = failed.filter(pk__in=ids[start : start + JOBS_READ_AT_ONCE])
+        rows = some.values_list("id", "worker", "args", "meta", "error", "cause")
+        for job_id, worker, args, meta, error, cause in rows:
+            # A cause that has a mask may hide a step's secret, which the error would bring back.
+            line = cause if MASK in cause else error
+            masked = Masker(worker, args, meta).error_line(line)
+            if masked != line:
+                name, _, message = masked.partition(": ")
+                jobs.filter(pk=job_id).update(cause=cause_of(name, message))
 
 
 def carry_over_ticks(apps: Any, schema_editor: Any) -> None:
@@ -31,6 +55,8 @@ class Migration(migrations.Migration):
     ]
 
     operations = [
+        # This comes first, so that no change of the schema has yet locked the jobs' table.
+        migrations.RunPython(mask_causes, migrations.RunPython.noop),
         migrations.RunSQL(
             [
                 """INSERT INTO moul_recheck (kind, subject, due_at)
