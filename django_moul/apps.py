@@ -24,7 +24,9 @@ class MoulConfig(AppConfig):
 
     def import_models(self) -> None:
         super().import_models()
-        import_module("django_moul.models.internal")
+        # Asking for one model loads them all, which an app that is ready before ours relies on.
+        from django_moul.models import Job  # noqa: F401
+
         aliases.install()  # Not in `ready`: an app that is ready before ours may open a connection.
 
     def ready(self) -> None:

@@ -3,13 +3,15 @@
 import pytest
 from django.conf import settings
 from django.core.management import call_command
+from django.db import connection
 
 from django_moul import current_job, enqueue_many, worker
 from django_moul.models import Job
+from django_moul.store.prune import prune
 from django_moul.testing import drain
 from tests.app.workers import echo
 
-CACHED = {"INSTALLED_APPS": ["django_moul", "cachalot"], "ROOT_URLCONF": None, "MIDDLEWARE": []}
+CACHED = {"INSTALLED_APPS": ["cachalot", "django_moul"], "ROOT_URLCONF": None, "MIDDLEWARE": []}
 ADVICE = "CACHALOT_UNCACHABLE_APPS = ['django_moul']"
 
 
@@ -64,3 +66,27 @@ def test_jobs_are_enqueued_and_run_in_a_pghistory_context(site):
     process = site.call(work_in_a_history_context, INSTALLED_APPS=apps)
     assert process.wait(60) == 0, process.output
     assert Job.objects.filter(state="completed").count() == 6
+
+
+def delete_under_an_audit_log():
+    from auditlog.models import LogEntry
+
+    with connection.schema_editor() as editor:
+        editor.create_model(LogEntry)
+    try:
+        deleted, _ = parent.enqueue(), parent.enqueue()
+        drain()
+        deleted.delete()
+        assert sum(prune(lambda worker: 0)) == 7
+        assert [entry.object_pk for entry in LogEntry.objects.all()] == [deleted.id]
+    finally:
+        with connection.schema_editor() as editor:
+            editor.delete_model(LogEntry)
+
+
+def test_an_audit_log_of_all_models_hears_only_of_a_job_that_someone_deletes(site):
+    apps = ["auditlog", *settings.INSTALLED_APPS]
+    process = site.call(
+        delete_under_an_audit_log, INSTALLED_APPS=apps, AUDITLOG_INCLUDE_ALL_MODELS=True
+    )
+    assert process.wait(60) == 0, process.output

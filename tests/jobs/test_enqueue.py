@@ -37,6 +37,14 @@ def test_the_returned_job_is_the_stored_job():
     assert job.expires_at - job.scheduled_at == timedelta(seconds=60)
 
 
+def test_ids_are_ulids_that_sort_by_time():
+    with freeze_time(datetime.fromtimestamp(1_469_918_176.3855, UTC)):
+        earlier = enqueue_many(echo.prepare() for _ in range(50))
+    assert {job_id[:14] for job_id in earlier} == {"job_01ARYZ6S41"}
+    ids = [*earlier, echo.enqueue().id]
+    assert ids == sorted(set(ids))
+
+
 @worker(queue="own", priority=2)
 def opinionated(): ...
 

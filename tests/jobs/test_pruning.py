@@ -55,6 +55,25 @@ def test_a_job_stays_for_as_long_as_the_project_refers_to_it(db, state):
     assert prune() == 4
 
 
+def prune_beside_a_database_of_the_projects_own():
+    with connection.schema_editor() as editor:
+        editor.create_model(Note)
+    kept, _ = ended(2)
+    Note.objects.create(job_id=kept)
+    assert prune() == 1
+    assert remaining() == {kept}
+
+
+def test_a_row_in_another_database_keeps_its_job(site, tmp_path):
+    own = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "own.sqlite3")}
+    process = site.call(
+        prune_beside_a_database_of_the_projects_own,
+        DATABASES={"default": own, "jobs": site.database},
+        MOUL={"DATABASE": "jobs"},
+    )
+    assert process.wait(60) == 0, process.output
+
+
 @pytest.mark.on("postgresql")
 def test_a_row_in_a_tenants_schema_keeps_its_job_though_the_database_would_cascade(db):
     kept, _ = ended(2)
