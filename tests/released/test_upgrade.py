@@ -7,7 +7,7 @@ from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.loader import MigrationLoader
 
-from django_moul import emit, resume
+from django_moul import current_job, emit, resume, worker
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests.events import happened, record, until
@@ -143,3 +143,27 @@ def test_an_old_web_process_works_on_the_new_schema(site, old_code):
 def test_the_examples_in_the_old_docs_still_run(page, old_tree, db, monkeypatch):
     assert examples(old_tree / page)
     run_examples(old_tree / page, db, monkeypatch)
+
+
+def share_a_child_across_the_migration():
+    @worker(unique=True, queue="unserved")
+    def child(number): ...
+
+    @worker
+    def parent():
+        current_job().run_many("both", map(child.prepare, [1, 2]))
+
+    call_command("migrate")
+    child.enqueue(1)
+    job = parent.enqueue()
+    drain(queues=["default"])
+    call_command("migrate", "django_moul", "0002")
+    call_command("migrate")
+    job.cancel()
+    record("spared", args=[job.args for job in Job.objects.exclude(state="discarded")])
+
+
+@pytest.mark.slow
+def test_a_child_that_0_2_marked_as_shared_is_still_spared(site, empty_database, new_code):
+    succeeds(site.call(share_a_child_across_the_migration, DATABASES=empty_database, **new_code))
+    assert happened("spared")[0].args == [{"number": 1}]
