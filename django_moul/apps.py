@@ -8,7 +8,6 @@ from pathlib import Path
 from django.apps import AppConfig, apps
 from django.conf import settings
 from django.db.backends.signals import connection_created
-from django.db.models.signals import post_migrate
 from django.utils.module_loading import autodiscover_modules, import_string
 
 from django_moul import conf
@@ -32,11 +31,9 @@ class MoulConfig(AppConfig):
     def ready(self) -> None:
         from django_moul import checks
         from django_moul.models import dates
-        from django_moul.store import old_causes
 
         dates.install()
         connection_created.connect(set_up)
-        post_migrate.connect(old_causes.mask_after_upgrade, sender=self)
         # A node must know the django.tasks backend before it meets a task.
         for params in getattr(settings, "TASKS", {}).values():
             with suppress(ImportError, KeyError):  # Django reports these when it is used.

@@ -84,7 +84,7 @@ class _Reporting:
         args, meta = serialization.loads(claim.args), serialization.loads(claim.meta)
         _report_outside_attempt(claim, args, meta, error, stack)
 
-    def flush(self) -> None:
+    def flush_reports(self) -> None:
         """Wait briefly for events to be sent, since a process that leaves abruptly loses them."""
         _sdk().flush(FLUSH_SECONDS)
 

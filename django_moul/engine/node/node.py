@@ -182,7 +182,7 @@ class Node:
 def _exit_abruptly(code: int) -> NoReturn:
     """Exit hooks will not run, so send off what we know to be buffered."""
     callbacks.flush(FLUSH_SECONDS)
-    for flush in layers.hooks("flush"):
+    for flush in layers.hooks("flush_reports"):
         flush()
     for stream in sys.stdout, sys.stderr:
         with suppress(Exception):
