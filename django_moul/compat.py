@@ -6,12 +6,13 @@ Nothing here changes a class. That is done in `patches.py` alone.
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from django.db import connections
 from django.db.backends.sqlite3 import base as sqlite_backend
 from django.db.models.functions.datetime import TruncBase as TruncBase  # Of TruncDate and the rest.
-from django.utils.functional import cached_property
 
 
 def sqlite_module() -> Any:
@@ -41,9 +42,10 @@ class ConnectingMethods(NamedTuple):
     connect: Callable[[], None]  # Gets a driver's connection, sets it up and tells the receivers.
     new_driver: Callable[[dict[str, Any]], Any]
     cursor: Callable[..., Any]  # Makes every cursor, named or not.
+    close_driver: Callable[[], None]
 
 
-_CONNECTING_METHODS = ("connect", "get_new_connection", "_cursor")
+_CONNECTING_METHODS = ("connect", "get_new_connection", "_cursor", "_close")
 
 
 def intercept_connecting(wrapper: Any, ours: ConnectingMethods) -> ConnectingMethods:
@@ -53,68 +55,63 @@ def intercept_connecting(wrapper: Any, ours: ConnectingMethods) -> ConnectingMet
     return original
 
 
-class WrapperState:
-    """A closed wrapper's attributes, where backends and tools keep such things as the tenant."""
-
-    def __init__(self, wrapper: Any) -> None:
-        self._wrapper = wrapper
-        self._attributes = vars(wrapper) | {"connection": None}
-        self._execute_wrappers = list(wrapper.execute_wrappers)
-
-    def restore(self) -> None:
-        wrapper = self._wrapper
-        attributes = vars(wrapper)
-        if attributes != self._attributes:
-            if len(attributes) != len(self._attributes):
-                self._drop_new_attributes()
-            attributes.update(self._attributes)
-        if wrapper.execute_wrappers != self._execute_wrappers:
-            wrapper.execute_wrappers[:] = self._execute_wrappers
-        # A rollback gives the wrapper a new list, and leaves the hooks that it dropped in the old
-        # one. Putting the old list back would run them when a later job commits.
-        wrapper.run_on_commit = []
-        wrapper.queries_log.clear()
-
-    def _drop_new_attributes(self) -> None:
-        """But keep what Django has cached, such as the server's version, which costs a query."""
-        attributes = vars(self._wrapper)
-        for name in attributes.keys() - self._attributes.keys():
-            if isinstance(getattr(type(self._wrapper), name, None), cached_property):
-                self._attributes[name] = attributes[name]
-            else:
-                del attributes[name]
-
-    @contextmanager
-    def keeping_changes(self) -> Iterator[None]:
-        """Whatever the block does to the wrapper, `restore` will not undo."""
-        wrapper = self._wrapper
-        before = dict(vars(wrapper))
-        execute_wrappers_before = list(wrapper.execute_wrappers)
-        yield
-        for name, value in vars(wrapper).items():
-            if name != "connection" and (name not in before or before[name] is not value):
-                self._attributes[name] = value
-        for each in wrapper.execute_wrappers:
-            if each not in execute_wrappers_before:
-                self._execute_wrappers.append(each)
+def stop_intercepting(wrapper: Any) -> None:
+    for name in _CONNECTING_METHODS:
+        vars(wrapper).pop(name, None)
 
 
-def save_psycopg_connection(driver: Any) -> Callable[[], None]:
-    """Return a function that undoes changes to the driver's own options, handlers and adapters."""
-    attributes = dict(vars(driver))
-    adapters = driver.adapters
-    notice_handlers = list(driver._notice_handlers)
+def existing_wrapper(alias: str) -> Any:
+    """This thread's wrapper, or None where `connections[alias]` would make one."""
+    return getattr(connections._connections, alias, None)  # type: ignore[attr-defined]
 
-    def restore() -> None:
-        vars(driver).update(attributes)
-        driver._adapters = type(adapters)(adapters)  # A copy, for the next job to change.
-        driver._notice_handlers[:] = notice_handlers
-        driver._notify_handlers.clear()
-        driver._notifies_backlog.clear()
-        driver._prepared.clear()
 
-    restore()
-    return restore
+def server_facts(wrapper: Any) -> dict[str, object]:
+    """The attributes in which a wrapper caches what it would connect to find out."""
+    if wrapper.vendor == "postgresql":
+        return {"pg_version": wrapper.connection.info.server_version}
+    return {"mysql_server_data": wrapper.mysql_server_data} if wrapper.vendor == "mysql" else {}
+
+
+def leave_pool(wrapper: Any) -> int | None:
+    """Make a wrapper connect outside Django's pool, and return the pool's `max_size`, if any.
+
+    That pool passes one user's session to the next as it is, and fails those who wait too long.
+    """
+    options = wrapper.settings_dict["OPTIONS"]
+    if wrapper.vendor != "postgresql" or not options.get("pool"):
+        return None
+    pool = {} if options["pool"] is True else options["pool"]
+    wrapper.settings_dict = wrapper.settings_dict | {"OPTIONS": options | {"pool": False}}
+    if "connection_class" in pool or "conninfo" in pool:  # Log in as the pool would have.
+        connect = pool.get("connection_class", wrapper.Database).connect
+        connect = partial(connect, pool.get("conninfo", ""))
+        wrapper.Database = SimpleNamespace(**vars(wrapper.Database) | {"connect": connect})
+    return pool.get("max_size")
+
+
+def psycopg_renewer(opened: Any) -> Callable[[Any], Any]:
+    """Return a function that moves libpq's connection to a new object, set up as `opened` now is.
+
+    The old object is left closed, so whatever still holds it or its cursors can reach no server.
+    """
+    import psycopg
+
+    names = ("cursor_factory", "row_factory", "prepare_threshold", "isolation_level")
+    options = {name: getattr(opened, name) for name in names}
+    adapters = psycopg.adapt.AdaptersMap(opened.adapters)
+    closed = psycopg.pq.PGconn.connect_start(b"nonsense")  # This fails before it opens a socket.
+    closed.finish()
+
+    def renew(old: Any) -> Any:
+        new = psycopg.Connection(old.pgconn)
+        old.pgconn = closed
+        new._adapters = psycopg.adapt.AdaptersMap(adapters)
+        for name, value in options.items():
+            if value != getattr(new, name):
+                setattr(new, name, value)
+        return new
+
+    return renew
 
 
 def roll_back_atomic_blocks(wrapper: Any) -> None:
@@ -125,8 +122,7 @@ def roll_back_atomic_blocks(wrapper: Any) -> None:
 
 def abandon_connection(wrapper: Any) -> None:
     """Make a wrapper connect anew, in Django's own way, without a word to its present server."""
-    for name in _CONNECTING_METHODS:
-        vars(wrapper).pop(name, None)
+    stop_intercepting(wrapper)
     wrapper.connection = None
     wrapper.in_atomic_block = False
 

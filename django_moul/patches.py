@@ -94,6 +94,13 @@ def log_handlers(wrap: Wrap) -> AbstractContextManager[None]:
     return _patched(logging.Handler, "handle", wrap)
 
 
+def wrapper_creation(create: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Supply the wrapper whenever a job first uses a database. Returns Django's own way."""
+    original = connections.create_connection
+    connections.create_connection = create  # type: ignore[method-assign,assignment]
+    return original
+
+
 def cache_creation(create: Callable[[str], Any]) -> Callable[[str], Any]:
     """Supply the backend whenever a job first uses a cache. Returns Django's own way."""
     original = caches.create_connection

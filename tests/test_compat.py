@@ -1,12 +1,13 @@
 """What django_moul/compat.py assumes of Django. A failure here means that Django has changed."""
 
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 
 import pytest
 from django.core.cache import caches
 from django.core.handlers.base import BaseHandler
-from django.db import connection, transaction
+from django.db import connection, connections, transaction
 from django.db.models import functions
 from django.db.utils import ConnectionHandler
 from django.dispatch import Signal
@@ -67,8 +68,10 @@ def test_a_wrapper_connects_and_makes_cursors_through_the_methods_that_we_replac
     names = compat.ConnectingMethods._fields
     original = compat.intercept_connecting(other, compat.ConnectingMethods(*map(spy, names)))
     other.cursor().close()
+    other.close()
     assert set(called) == set(names)
 
+    other.ensure_connection()
     inherited = other.connection
     compat.abandon_connection(other)
     called.clear()
@@ -78,36 +81,32 @@ def test_a_wrapper_connects_and_makes_cursors_through_the_methods_that_we_replac
     other.close()
 
 
-def test_a_wrapper_is_restored_but_for_its_caches_and_the_changes_that_we_keep():
+def test_a_threads_wrapper_is_found_without_being_made(db):
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(compat.existing_wrapper, "default").result() is None
+    assert compat.existing_wrapper("default") is connections["default"]
+
+
+def test_a_wrapper_that_has_the_servers_facts_need_not_connect_for_its_version(db):
     other = connection.copy()
-    state = compat.WrapperState(other)
-    with state.keeping_changes():
-        other.mark = 1
-        other.execute_wrappers.append(print)
-    cached = other.wrap_database_errors
-    other.tenant = "acme"
-    other.force_debug_cursor = True
-    other.execute_wrappers.append(repr)
-    state.restore()
-    assert (other.mark, other.execute_wrappers, other.force_debug_cursor) == (1, [print], False)
-    assert other.wrap_database_errors is cached
-    assert not hasattr(other, "tenant")
+    vars(other).update(compat.server_facts(connection))
+    other.connect = lambda: pytest.fail("It connected.")
+    assert other.get_database_version() == connection.get_database_version()
 
 
 @pytest.mark.on("postgresql")
-def test_a_psycopg_connections_options_handlers_and_adapters_are_restored(db):
-    from psycopg.rows import dict_row
-    from psycopg.types.string import TextLoader
+def test_a_renewed_psycopg_connection_is_as_a_new_one_and_the_old_is_closed(db):
+    import psycopg
 
-    with connection.get_new_connection(connection.get_connection_params()) as psycopg:
-        restore = compat.save_psycopg_connection(psycopg)
-        notices = []
-        psycopg.row_factory = dict_row
-        psycopg.adapters.register_loader("int4", TextLoader)
-        psycopg.add_notice_handler(notices.append)
-        restore()
-        psycopg.execute("DROP TABLE IF EXISTS no_such_table")
-        assert (psycopg.execute("SELECT 1").fetchone(), notices) == ((1,), [])
+    old = connection.get_new_connection(connection.get_connection_params())
+    attributes = set(vars(old))
+    renew = compat.psycopg_renewer(old)
+    cursor = old.cursor()
+    with renew(old) as new:
+        assert set(vars(new)) == attributes
+        assert new.execute("SELECT 1").fetchone() == (1,)
+        with pytest.raises(psycopg.OperationalError):
+            cursor.execute("SELECT 1")
 
 
 def test_open_atomic_blocks_can_be_rolled_back(transactional_db):

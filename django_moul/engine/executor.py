@@ -10,6 +10,7 @@ use the ORM. So `aexecute` runs it on the job's ORM thread, never on the event l
 
 import asyncio
 import inspect
+import math
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -27,6 +28,9 @@ from django_moul.store.outcomes import Ending, Outcome
 
 # A handler with its arguments bound.
 Call = Callable[[], Any]
+
+# A job has no deadline while it waits for a database connection. We then look again this often.
+PAUSE_SECONDS = 0.1
 
 
 def execute(attempt: Attempt) -> Outcome:
@@ -123,20 +127,24 @@ def _arun_in_middleware(attempt: Attempt, call: Call) -> Awaitable[Outcome]:
 
 
 async def _until_deadline(attempt: Attempt, call: runtime.Fn[Outcome]) -> Outcome:
-    timeout = attempt.claim.timeout
-    if not timeout:
+    if not attempt.claim.timeout:
         return await call()
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
-    def expire() -> None:
-        attempt.deadline = min(attempt.deadline, time.monotonic())
+    def check() -> None:
+        nonlocal timer
+        time_left = attempt.deadline - time.monotonic()
+        if time_left > 0:
+            timer = loop.call_later(time_left if time_left < math.inf else PAUSE_SECONDS, check)
+        else:
+            task.cancel(grace=CLEANUP)
 
-    # The loop's timers may fire a moment before our own clock agrees. The attempt must know by
-    # then that its time is up, or it would take the cancellation for an error of the handler's.
-    timer = asyncio.get_running_loop().call_later(timeout, expire)
-    try:
-        return await runtime.with_timeout(timeout, call, grace=CLEANUP)
-    finally:
-        timer.cancel()
+    timer = loop.call_later(attempt.deadline - time.monotonic(), check)
+    task = runtime.Task(call)
+    interruption = await runtime.task.outlast(task, relay=True, timed=True)
+    timer.cancel()
+    return runtime.task.outcome(task, interruption)
 
 
 async def _arun(attempt: Attempt, call: Call) -> Outcome:

@@ -54,10 +54,15 @@ def enqueue_some_of_everything():
     echo.using(delay=60).enqueue().cancel()
 
 
-def test_jobs_run_through_the_other_driver(site, tmp_path):
+def other_driver(folder):
+    """Its name, and the environment in which a process uses it."""
     switch, name = SWITCHES[connection.vendor]
-    (tmp_path / "sitecustomize.py").write_text(switch)
-    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
+    (folder / "sitecustomize.py").write_text(switch)
+    return name, {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}
+
+
+def test_jobs_run_through_the_other_driver(site, tmp_path):
+    name, env = other_driver(tmp_path)
     options = {"init_command": "SET sql_mode = 'STRICT_TRANS_TABLES'"} if name == "pymysql" else {}
     settings = {"env": env, "DATABASES": {"default": site.database | {"OPTIONS": options}}}
     Counter.objects.create(name="n")

@@ -1,18 +1,14 @@
-"""The database connections and cache clients of a node's handlers, kept from job to job.
+"""The database connections and cache clients of a node's handlers.
 
-Opening a connection costs far more than a small job, so a node keeps them. A job must not be able
-to tell: it finds what it would find on a new connection, and leaves nothing for the next job.
+Opening a connection costs far more than a small job, so a node keeps those that it can make as good
+as new. A job must not be able to tell: it finds what it would find on a new thread.
 
-    threads.py     Follows one thread's connections: takes a kept one, and gives it back.
-    sessions.py    Makes a used connection as good as new, on each kind of database.
-    idle.py        The connections that no job is using.
-    limits.py      Makes jobs take turns where connections are few.
-    refusals.py    Waits for a server that has no connection to spare.
-    statements.py  Tells whether a statement may leave something in its session.
-    caches.py      Lends cache backends to jobs.
-    forks.py       Keeps a handler's child processes off the node's connections.
+    threads.py   Gives each job new Django wrappers, and clears up after it.
+    sessions.py  Decides which of the drivers' connections can be kept, resets them and keeps them.
+    waiting.py   Makes a job wait when the node or the server has no connection to spare.
+    caches.py    Lends cache backends to jobs.
 """
 
-from django_moul.engine.connections.refusals import can_serve_handlers, has_descriptors
+from django_moul.engine.connections.waiting import can_serve_handlers, has_descriptors
 
 __all__ = ["can_serve_handlers", "has_descriptors"]

@@ -1,262 +1,380 @@
-"""A driver's connection, and how each kind of database makes it as good as new."""
+"""Keeping a driver's connection, here called a *session*, from one job to the next.
 
+A session is kept only if we know all that was done to open it, and can either undo or notice all
+that a job may do to it. `open_session` has those conditions. No job's SQL is ever looked at.
+"""
+
+import atexit
 import math
+import random
 import sqlite3
+import threading
 import time
 from contextlib import suppress
-from functools import partial
+from copy import copy
+from functools import cache, partial
 from typing import Any
 
 from django_moul import compat
+from django_moul.store import databases
+from django_moul.store.databases.sqlite.driver import Connection as SQLiteConnection
 
 # A connection is replaced after this long unless CONN_MAX_AGE says otherwise, so that handlers
 # follow a failover or a change to the server's defaults.
 LIFETIME_SECONDS = 60
 IDLE_SECONDS = 1
+MAX_IDLE = 64
+SWEEP_SECONDS = 0.25
+# A reset has just shown that the connection works. After this long, it is tested again.
+TRUSTED_SECONDS = 0.002
+
+# Any other backend may set up a new connection in some way that a reset would undo.
+KNOWN_BACKENDS = {
+    "django.db.backends.base.base",
+    "django.db.backends.sqlite3.base",
+    "django.db.backends.postgresql.base",
+    "django.db.backends.mysql.base",
+    "django.contrib.gis.db.backends.postgis.base",
+    "django_tenants.postgresql_backend.base",
+}
+_LOGIN_SETTINGS = ("NAME", "USER", "PASSWORD", "HOST", "PORT", "TIME_ZONE")
+
+
+def login_of(wrapper: Any) -> object:
+    """The settings from which a known backend opens a connection. A site may change them."""
+    settings = wrapper.settings_dict
+    return [settings[name] for name in _LOGIN_SETTINGS], settings["OPTIONS"].copy()
+
+
+def open_session(wrapper: Any, driver: Any) -> "Session | None":
+    """The session for a connection that has just opened, or None if it cannot be kept."""
+    kind = _kind_of_session(type(wrapper), type(driver))  # type: ignore[arg-type]
+    return kind(wrapper, driver) if kind and kind.can_keep(wrapper, driver) else None
+
+
+@cache
+def _kind_of_session(backend: Any, driver: type) -> "type[Session] | None":
+    if any(each.__module__ not in KNOWN_BACKENDS for each in backend.__mro__[:-1]):
+        return None
+    if driver is SQLiteConnection:
+        return SQLiteSession
+    if backend.get_new_connection.__module__ not in KNOWN_BACKENDS:  # The project has replaced it.
+        return None
+    # PyMySQL is not among these, since it has no way to reset a session.
+    return {
+        "psycopg.Connection": Psycopg3Session,
+        "psycopg2.extensions.connection": Psycopg2Session,
+        "MySQLdb.connections.Connection": MySQLSession,
+    }.get(f"{driver.__module__}.{driver.__name__}")
 
 
 class Session:
     """One thread at a time uses a session. Any method but `close` may raise a driver's error."""
 
-    # Without a reset, a session is kept only if the job ran nothing but ordinary statements.
-    can_reset = False
-
-    def __init__(self, wrapper: Any, driver: Any, params: dict[str, Any]) -> None:
+    def __init__(self, wrapper: Any, driver: Any) -> None:
         self.driver = driver
-        self.params = params
-        self.key: object = (wrapper.alias, params)  # Sessions with equal keys are alike.
+        self.alias = wrapper.alias
+        self.login = login_of(wrapper)
+        # What Django has asked the server about itself, so that each new wrapper need not ask.
+        self.server_facts: dict[str, object] = {}
         self.idle_since = 0.0
         max_age = wrapper.settings_dict["CONN_MAX_AGE"]
         now = time.monotonic()
         self._wanted_until = math.inf if max_age is None else now + max_age
         self.retire_at = now + LIFETIME_SECONDS if max_age == 0 else self._wanted_until
 
-    def is_spare(self, now: float) -> bool:
-        """Whether it has been idle for long enough to close."""
-        return now > max(self.idle_since + IDLE_SECONDS, self._wanted_until)
-
-    def has_uncommitted_work(self) -> bool:
-        """Ask the driver, since Django knows nothing of a transaction begun in raw SQL."""
+    @staticmethod
+    def can_keep(wrapper: Any, driver: Any) -> bool:
+        """Whether a reset would leave this connection as it is now, when it has just opened."""
         raise NotImplementedError
 
     def reset(self) -> bool:
-        """Remove what a job has left, and say whether the next may now have the connection."""
-        return True
+        """Remove what a job has left, and say whether the connection is now as good as new."""
+        raise NotImplementedError
 
-    def resume(self, wrapper: Any) -> None:
-        """Give a wrapper what it would have noted if it had opened this connection itself."""
+    def resume(self, wrapper: Any) -> Any:
+        """Do for a wrapper what its `get_new_connection` would, and return the connection."""
+        return self.driver
 
     def ping(self) -> None:
         """Raise if the server has gone."""
+
+    def is_spare(self, now: float) -> bool:
+        """Whether it has been idle for long enough to close."""
+        return now > max(self.idle_since + IDLE_SECONDS, self._wanted_until)
 
     def close(self) -> None:
         with suppress(Exception):
             self.driver.close()
 
 
+_SQLITE_OPTIONS = {"cached_statements", "init_command", "timeout", "transaction_mode"}
+_SQLITE_NAMES = set(dir(SQLiteConnection))
+_SQLITE_CHANGES = {sqlite3.SQLITE_PRAGMA, sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_DETACH}
+# The driver's methods that change a connection without a statement, such as `create_function` and
+# `set_authorizer`, or that leave something open which Django never sees.
+_SQLITE_METHODS = [
+    name
+    for name in _SQLITE_NAMES
+    if name.startswith(("create_", "set", "enable_", "load_", "deserialize", "execute", "blobopen"))
+]
+
+
 class SQLiteSession(Session):
     """SQLite has no reset. But it reports what each statement does, so a change is noticed."""
 
-    can_reset = True
-
-    def __init__(self, wrapper: Any, driver: Any, params: dict[str, Any]) -> None:
-        super().__init__(wrapper, driver, params)
-        self.key = self.key_for(wrapper)
-        self._changes: list[object] = []
+    def __init__(self, wrapper: Any, driver: Any) -> None:
+        super().__init__(wrapper, driver)
+        self._is_changed = False
+        wrapper.connection = driver
+        databases.set_up(wrapper)  # Our own pragmas would otherwise count as a change.
+        driver.set_authorizer(self._note_action)
+        for name in _SQLITE_METHODS:
+            setattr(driver, name, partial(self._note_call, name))
+        self._options = self._read_options()
 
     @staticmethod
-    def key_for(wrapper: Any) -> object:
-        """It is not set up again, so it fits only the wrapper that the receivers adjusted."""
-        return (wrapper, wrapper.settings_dict["NAME"])
-
-    def watch(self) -> None:
-        """Take the connection as it is now for the one that every job should find."""
-        changes = self._changes
-        self._factories = (self.driver.row_factory, self.driver.text_factory)
-
-        # SQLite calls this as it compiles a statement, so a repeated statement costs nothing.
-        def note(action: int, name: object, detail: object, schema: object, by: object) -> int:
-            if action in _SQLITE_CHANGES or (schema == "temp" and action != sqlite3.SQLITE_READ):
-                changes.append(action)
-            return sqlite3.SQLITE_OK
-
-        def note_call(name: str, *args: Any, **kwargs: Any) -> Any:
-            changes.append(name)
-            return getattr(type(self.driver), name)(self.driver, *args, **kwargs)
-
-        self.driver.set_authorizer(note)
-        for name in _SQLITE_SETTERS:
-            setattr(self.driver, name, partial(note_call, name))
-
-    def has_uncommitted_work(self) -> bool:
-        return self.driver.in_transaction  # type: ignore[no-any-return]
+    def can_keep(wrapper: Any, driver: Any) -> bool:
+        options = wrapper.settings_dict["OPTIONS"]
+        return options.keys() <= _SQLITE_OPTIONS and not wrapper.is_in_memory_db()
 
     def reset(self) -> bool:
-        factories = (self.driver.row_factory, self.driver.text_factory)
-        return not self._changes and factories == self._factories
+        if self.driver.readers:  # A half-read cursor would keep the database as it was.
+            for cursor in list(self.driver.readers):
+                cursor.close()
+        return not self._is_changed and self._read_options() == self._options
 
+    def _read_options(self) -> object:
+        driver = self.driver
+        mode = getattr(driver, "autocommit", None)  # Python 3.11 lacks it.
+        return driver.row_factory, driver.text_factory, mode, vars(driver).keys() - _SQLITE_NAMES
 
-_SQLITE_CHANGES = {sqlite3.SQLITE_PRAGMA, sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_DETACH}
-# The driver's methods that change a connection without a statement, such as `create_function`.
-_SQLITE_SETTERS = [
-    name
-    for name in dir(sqlite3.Connection)
-    if name.startswith(("create_", "set", "enable_", "load_", "deserialize"))
-]
+    def _note_action(self, action: int, name: Any, detail: Any, schema: Any, trigger: Any) -> int:
+        """SQLite calls this as it compiles a statement, so a repeated statement costs nothing."""
+        is_private_write = schema not in ("main", None) and action != sqlite3.SQLITE_READ
+        if is_private_write or action in _SQLITE_CHANGES:
+            self._is_changed = True
+        return sqlite3.SQLITE_OK
+
+    def _note_call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        self._is_changed = True
+        return getattr(SQLiteConnection, name)(self.driver, *args, **kwargs)
+
 
 # This is DISCARD ALL without DISCARD PLANS: no job can see the plans, and foreign key checks use
-# them. Spelled out, it can also share a round trip with setting the time zone.
+# them. Spelled out, it can share a round trip with setting the time zone, and with undoing setseed.
 _POSTGRES_RESET = (
     "CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ALL; DEALLOCATE ALL; UNLISTEN *; "
-    "SELECT pg_catalog.pg_advisory_unlock_all(); DISCARD TEMP; DISCARD SEQUENCES"
+    "DISCARD TEMP; DISCARD SEQUENCES; "
+    "SELECT pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed({seed})"
 )
-# libpq's transaction statuses, and its statuses of a result.
-_IDLE = 0
-_IN_TRANSACTION = 2
-_UNKNOWN = 4
+_POSTGRES_LOGIN = """SELECT pg_catalog.pg_backend_pid(), EXISTS (
+    SELECT FROM pg_catalog.pg_event_trigger WHERE evtevent = 'login' AND evtenabled <> 'D')"""
+_seeds = random.Random()  # A job may seed the module's own generator.
+# libpq's statuses of a result.
 _COMMAND_OK = 1
 _ROWS_OK = 2
 
 
 class PostgresSession(Session):
-    def __init__(self, wrapper: Any, driver: Any, params: dict[str, Any]) -> None:
-        super().__init__(wrapper, driver, params)
+    def __init__(self, wrapper: Any, driver: Any) -> None:
+        super().__init__(wrapper, driver)
+        self._isolation_level = wrapper.isolation_level
+        zone = (wrapper.timezone_name or "").replace("'", "''")
+        self._set_zone = f"; SET TIME ZONE '{zone}'" if zone else ""
+
+    @staticmethod
+    def can_keep(wrapper: Any, driver: Any) -> bool:
+        driver.autocommit = True  # Django is about to set this as the project wants it.
+        with driver.cursor() as cursor:
+            cursor.execute(_POSTGRES_LOGIN)
+            process, has_login_trigger = cursor.fetchone()
         # A pooler makes up the process id. A reset sent through it would reach some other
         # client's session, and take away the role or search path that it has set.
-        self.can_reset = int(self._ask("SELECT pg_backend_pid()")) == driver.info.backend_pid
-        self._isolation_level = getattr(wrapper, "isolation_level", None)
-        self._reset_sql = _POSTGRES_RESET
-        if wrapper.timezone_name:
-            zone = wrapper.timezone_name.replace("'", "''")
-            self._reset_sql += f"; SET TIME ZONE '{zone}'"
+        return process == driver.info.backend_pid and not has_login_trigger
 
-    def has_uncommitted_work(self) -> bool:
-        status = self.driver.info.transaction_status
-        if status == _IN_TRANSACTION:  # Without autocommit, even a read begins one.
-            with suppress(self.driver.Error):
-                return bool(self._ask("SELECT txid_current_if_assigned()"))
-        if status == _UNKNOWN:
-            raise self.driver.OperationalError("The connection is lost.")
-        return bool(status != _IDLE)
-
-    def reset(self) -> bool:
-        if self.driver.info.transaction_status != _IDLE:
-            return False
-        if self.can_reset:
-            self._ask(self._reset_sql)
-        return self._reset_driver()
-
-    def resume(self, wrapper: Any) -> None:
+    def resume(self, wrapper: Any) -> Any:
         wrapper.isolation_level = self._isolation_level
+        return self.driver
 
     def ping(self) -> None:
-        self._ask("SELECT 1")
+        self._run("SELECT 1")
 
-    def _ask(self, sql: str) -> Any:
-        """Run SQL without beginning a transaction, and return the first value, if any."""
-        raise NotImplementedError
+    def _reset_server(self) -> None:
+        self._run(_POSTGRES_RESET.format(seed=_seeds.uniform(-1, 1)) + self._set_zone)
 
-    def _reset_driver(self) -> bool:
+    def _run(self, sql: str) -> None:
+        """Run SQL without beginning a transaction."""
         raise NotImplementedError
 
 
 class Psycopg3Session(PostgresSession):
-    def __init__(self, wrapper: Any, driver: Any, params: dict[str, Any]) -> None:
-        super().__init__(wrapper, driver, params)
-        self._restore_driver = compat.save_psycopg_connection(driver)
+    """psycopg's connection is a thin object around libpq's, so each job gets a new one."""
 
-    def _reset_driver(self) -> bool:
+    def __init__(self, wrapper: Any, driver: Any) -> None:
+        super().__init__(wrapper, driver)
+        self._renew = compat.psycopg_renewer(driver)
+
+    def reset(self) -> bool:
+        self._reset_server()
         while self.driver.pgconn.notifies():
             pass
-        self._restore_driver()
+        self.driver = self._renew(self.driver)
         return True
 
-    def _ask(self, sql: str) -> Any:
-        """Run SQL without a cursor, which costs more than the server's work here."""
+    def _run(self, sql: str) -> None:
+        # A cursor would cost more than the server's work here.
         result = self.driver.pgconn.exec_(sql.encode())
         if result.status not in (_COMMAND_OK, _ROWS_OK):
             raise self.driver.OperationalError(result.error_message.decode(errors="replace"))
-        return result.get_value(0, 0) if result.ntuples else None
 
 
 class Psycopg2Session(PostgresSession):
-    def __init__(self, wrapper: Any, driver: Any, params: dict[str, Any]) -> None:
-        super().__init__(wrapper, driver, params)
-        self._options = self._read_options()
+    # All that can be set on its connection, but for `autocommit`, which Django sets each time.
+    _OPTIONS = (
+        *("isolation_level", "readonly", "deferrable", "encoding"),
+        *("cursor_factory", "string_types", "binary_types"),
+    )
 
-    def _reset_driver(self) -> bool:
-        self.driver.notices.clear()
-        self.driver.notifies.clear()
+    def __init__(self, wrapper: Any, driver: Any) -> None:
+        super().__init__(wrapper, driver)
+        self._options = [copy(option) for option in self._read_options()]
+
+    def reset(self) -> bool:
+        self._reset_server()
+        self.driver.notices = []
+        self.driver.notifies = []
         return self._read_options() == self._options
 
     def _read_options(self) -> list[object]:
-        names = ("cursor_factory", "isolation_level", "readonly", "deferrable", "encoding")
-        return [getattr(self.driver, name) for name in names]
-
-    def _ask(self, sql: str) -> Any:
-        is_idle = self.driver.info.transaction_status == _IDLE
-        if is_idle and not self.driver.autocommit:
-            self.driver.autocommit = True  # Django sets it again as it connects.
-        with self.driver.cursor() as cursor:
-            cursor.execute(sql)
-            return cursor.fetchone()[0] if cursor.description else None
-
-
-_MYSQL_IN_TRANSACTION = 1568  # "Transaction characteristics can't be changed while ..."
-
-
-class MySQLSession(Session):
-    def __init__(self, wrapper: Any, driver: Any, params: dict[str, Any]) -> None:
-        super().__init__(wrapper, driver, params)
-        # Logging in again resets a session. PyMySQL cannot, and an option file hides the login.
-        has_login = "user" in params and "database" in params
-        uses_files = "read_default_file" in params or "read_default_group" in params
-        self.can_reset = hasattr(driver, "change_user") and has_login and not uses_files
-
-    def has_uncommitted_work(self) -> bool:
-        # mysqlclient does not pass on the server's flag, and only MariaDB has a variable for it.
-        # But both servers refuse this statement in a transaction, and elsewhere it does no harm.
-        try:
-            self._run("SET TRANSACTION READ WRITE")
-        except self.driver.Error as error:
-            if error.args[0] != _MYSQL_IN_TRANSACTION:
-                raise
-            return True
-        return False
-
-    def reset(self) -> bool:
-        if self.can_reset:
-            params = self.params
-            self.driver.change_user(params["user"], params.get("password", ""), params["database"])
-            # These are the options that the driver turns into statements as it connects.
-            if params.get("init_command"):
-                self._run(params["init_command"])
-            if params.get("init_command") or params.get("collation"):
-                self.driver.set_character_set(params["charset"], params.get("collation"))
-            if params.get("sql_mode"):
-                self.driver.set_sql_mode(params["sql_mode"])
-        return True
-
-    def ping(self) -> None:
-        self._run("DO 1")
+        return [getattr(self.driver, name) for name in self._OPTIONS]
 
     def _run(self, sql: str) -> None:
+        self.driver.autocommit = True
         with self.driver.cursor() as cursor:
             cursor.execute(sql)
 
 
-# By Django's name for the database, and the driver's package.
-_KINDS: dict[tuple[str, str], type[Session]] = {
-    ("postgresql", "psycopg"): Psycopg3Session,
-    ("postgresql", "psycopg2"): Psycopg2Session,
-    ("mysql", "MySQLdb"): MySQLSession,
-    ("mysql", "pymysql"): MySQLSession,
+# The options that mysqlclient turns into statements, and those that outlast a new login.
+_MYSQL_OPTIONS = {
+    *("charset", "collation", "init_command", "sql_mode"),
+    *("compress", "isolation_level", "local_infile", "ssl", "ssl_mode", "use_unicode"),
+    *("connect_timeout", "read_timeout", "write_timeout"),
 }
 
 
-def open_session(wrapper: Any, driver: Any, params: dict[str, Any]) -> Session | None:
-    """None for a connection that we cannot keep, such as one lent by a third party's pool."""
-    if isinstance(driver, sqlite3.Connection):
-        return None if wrapper.is_in_memory_db() else SQLiteSession(wrapper, driver, params)
-    kind = _KINDS.get((wrapper.vendor, driver.__class__.__module__.partition(".")[0]))
-    return kind(wrapper, driver, params) if kind else None
+class MySQLSession(Session):
+    """Logging in again resets a session, except that MariaDB keeps its role."""
+
+    def __init__(self, wrapper: Any, driver: Any) -> None:
+        super().__init__(wrapper, driver)
+        self._params = wrapper.get_connection_params()
+        self._role = self._read_role()
+        self._options = [copy(option) for option in self._read_options()]
+
+    @staticmethod
+    def can_keep(wrapper: Any, driver: Any) -> bool:
+        settings = wrapper.settings_dict
+        has_login = settings["USER"] and settings["NAME"]
+        if not has_login or settings["OPTIONS"].keys() - _MYSQL_OPTIONS:
+            return False
+        # The server runs `init_connect` for a new connection, but not for a second login.
+        return not _mysql_value(driver, "SELECT @@GLOBAL.init_connect")
+
+    def reset(self) -> bool:
+        if self._read_options() != self._options:
+            return False
+        driver, params = self.driver, self._params
+        driver.change_user(params["user"], params.get("password", ""), params["database"])
+        if params.get("init_command"):
+            with driver.cursor() as cursor:
+                cursor.execute(params["init_command"])
+        if params.get("init_command") or params.get("collation"):
+            driver.set_character_set(params["charset"], params.get("collation"))
+        if params.get("sql_mode"):
+            driver.set_sql_mode(params["sql_mode"])
+        return self._read_role() == self._role
+
+    def ping(self) -> None:
+        _mysql_value(self.driver, "SELECT 1")
+
+    def _read_role(self) -> object:
+        return _mysql_value(self.driver, "SELECT CURRENT_ROLE()")
+
+    def _read_options(self) -> list[object]:
+        return [*vars(self.driver).values(), self.driver.converter]
+
+
+def _mysql_value(driver: Any, sql: str) -> object:
+    driver.query(sql)
+    return driver.store_result().fetch_row()[0][0]
+
+
+class IdleSessions:
+    """The sessions that no job is using. Any handler's thread may put and take them."""
+
+    def __init__(self) -> None:
+        self._sessions: list[Session] = []  # The most recently used is last.
+        self._lock = threading.Lock()
+        self._is_sweeping = False
+        atexit.register(self._close_all)
+
+    def put(self, session: Session) -> None:
+        session.idle_since = time.monotonic()
+        with self._lock:
+            self._sessions.append(session)
+            oldest = self._sessions.pop(0) if len(self._sessions) > MAX_IDLE else None
+            if not self._is_sweeping:
+                threading.Thread(target=self._sweep, name="moul-idle", daemon=True).start()
+                self._is_sweeping = True
+        if oldest:
+            oldest.close()
+
+    def take(self, wrapper: Any) -> Session | None:
+        """A working session. It is the last one used, so that those not needed fall idle."""
+        while session := self._pop(wrapper.alias):
+            with suppress(Exception):
+                if session.login == login_of(wrapper):
+                    if time.monotonic() > session.idle_since + TRUSTED_SECONDS:
+                        session.ping()
+                    return session
+            session.close()
+        return None
+
+    def server_facts(self, wrapper: Any) -> dict[str, object]:
+        """Those of the session that this wrapper is likely to take."""
+        with self._lock:
+            session = self._last(wrapper.alias)
+        if session and session.server_facts and session.login == login_of(wrapper):
+            return session.server_facts
+        return {}
+
+    def _last(self, alias: str) -> Session | None:
+        for session in reversed(self._sessions):
+            if session.alias == alias:
+                return session
+        return None
+
+    def _pop(self, alias: str) -> Session | None:
+        with self._lock:
+            if session := self._last(alias):
+                self._sessions.remove(session)
+        return session
+
+    def _sweep(self) -> None:
+        """Close the sessions that are no longer needed, for as long as any are idle."""
+        is_needed = True
+        while is_needed:
+            time.sleep(SWEEP_SECONDS)
+            now = time.monotonic()
+            with self._lock:
+                spare = [session for session in self._sessions if session.is_spare(now)]
+                self._sessions = [session for session in self._sessions if session not in spare]
+                is_needed = self._is_sweeping = bool(self._sessions)
+            for session in spare:
+                session.close()
+
+    def _close_all(self) -> None:
+        with self._lock:
+            while self._sessions:
+                self._sessions.pop().close()

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 from django.db.transaction import TransactionManagementError
 
 from django_moul.engine.attempt import Attempt
-from django_moul.engine.connections import forks
 from django_moul.engine.connections.caches import CacheLender
 from django_moul.engine.connections.threads import NodeConnections, ThreadConnections
 from django_moul.engine.forks import ending_children
@@ -42,12 +41,11 @@ class OrmThreadPool:
         self._unfinished: dict[RunningJob, set[Future[Any]]] = {}
         self.sensitive = _Executor(self._on_own_thread)  # For `sync_to_async`.
         self.default = _Executor(self._on_any_thread)  # For `asyncio.to_thread` and its like.
-        forks.protect_connections()
 
     def prepare_thread(self) -> None:
         """A thread calls this before it runs handlers."""
         if not hasattr(self._local, "connections"):
-            self._local.connections = ThreadConnections(self._connections)
+            self._local.connections = self._connections.serve_this_thread()
             self._by_thread[threading.get_ident()] = self._local.connections
 
     def in_transaction(self, attempt: Attempt) -> set[str]:
@@ -147,8 +145,7 @@ class _OrmThread:
 
     def __init__(self, node: NodeConnections) -> None:
         self.is_needed = True
-        # None only wakes the thread, to share its connections.
-        self._calls = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]()
+        self._calls = SimpleQueue[tuple[Future[Any], Callable[[], Any]]]()
         threading.Thread(target=self._serve, args=[node], name="moul-orm", daemon=True).start()
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
@@ -157,11 +154,9 @@ class _OrmThread:
         return future
 
     def _serve(self, node: NodeConnections) -> None:
-        self.connections = ThreadConnections(node, ask_back=partial(self._calls.put, None))
+        self.connections = node.serve_this_thread(is_async=True)
         while self.is_needed:
-            _make_call(self._calls.get())
-            if self._calls.empty():
-                self.connections.share()
+            _make_call(*self._calls.get())
 
 
 class _Executor(ThreadPoolExecutor):
@@ -175,10 +170,7 @@ class _Executor(ThreadPoolExecutor):
         return self._route(partial(ending_children, partial(fn, *args, **kwargs)))
 
 
-def _make_call(request: tuple[Future[Any], Callable[[], Any]] | None) -> None:
-    if request is None:
-        return
-    future, call = request
+def _make_call(future: Future[Any], call: Callable[[], Any]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(call())

@@ -10,7 +10,7 @@ from typing import Any
 
 from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
-from django_moul import serialization
+from django_moul import compat, serialization
 from django_moul.store.databases.base import LANE_ORDER, Database, batches
 from django_moul.timing import timing
 
@@ -82,9 +82,9 @@ class PostgreSQL(Database):
 
     def dedicate(self) -> None:
         super().dedicate()
+        compat.leave_pool(self.connection)
         patience = timing().connection_wait
         options = self.connection.settings_dict["OPTIONS"]
-        options.pop("pool", None)
         options["isolation_level"] = IsolationLevel.READ_COMMITTED
         for name in ("connect_timeout", "keepalives_idle", "keepalives_interval"):
             options.setdefault(name, patience)
