@@ -24,7 +24,7 @@ LOCAL_TIMES = {
     for name in ("functions.datetime.Extract", "functions.datetime.TruncBase", "lookups.YearLookup")
 }
 RUNNING_JOBS = {"logging.Logger.isEnabledFor", "logging.Logger.handle"}
-NODE = {"logging.Handler.handle", "caches.create_connection"}
+NODE = {"logging.Handler.handle", "caches.create_connection", "connections.create_connection"}
 
 ALWAYS = SQLITE if connection.vendor == "sqlite" else set()
 
