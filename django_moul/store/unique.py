@@ -11,6 +11,7 @@ finds it and supersedes it. A superseded job never runs again: it takes the newe
 from collections import defaultdict
 from collections.abc import Collection
 from datetime import timedelta
+from operator import itemgetter
 from typing import Any
 
 from django_moul.options import PLAIN_LANE
@@ -243,10 +244,11 @@ def _read(db: Database, ids: Collection[str], locking: str = "@for_update") -> l
     """Oldest first. A locking read sees past the snapshot of a caller's transaction."""
     if not ids:
         return []
-    source = f"@by_id(moul_job) WHERE id @in_list ORDER BY sequence {locking}"
+    source = f"@by_id(moul_job) WHERE id @in_list ORDER BY id {locking}"
     found = db.rows(f"SELECT {', '.join(_READ)} FROM {source}", list(ids))
     jobs = [dict(zip(_READ, row, strict=True)) for row in found]
     for job in jobs:
         for name in _TIMES:
             job[name] = job[name] and db.adapt(db.moment(job[name]))
-    return jobs
+    # Sorting by `sequence` in SQL would tempt a planner to walk that column's whole index.
+    return sorted(jobs, key=itemgetter("sequence"))
