@@ -10,6 +10,7 @@ import pytest
 
 from django_moul import Limit, current_job, enqueue_many, signals, worker
 from django_moul.jobs import registry
+from django_moul.masking import Masker
 from django_moul.models import Job
 from django_moul.store.databases import batches
 from django_moul.testing import drain
@@ -150,3 +151,57 @@ def test_children_and_schedules_are_made_and_announced_with_no_lock_held(
     assert places_tried() == {"run_many", "meta", "trace_send", "job_enqueued", "__post_init__"}
     assert len(happened("tried the locks", place="run_many")) == 2  # A replay makes no children.
     assert Job.objects.filter(state="completed").count() == 6
+
+
+@worker
+def sign_in(password: str):
+    raise PermissionError(f"Refused {password}")
+
+
+@sign_in.batch(size=2)
+def sign_in_together(jobs):
+    raise PermissionError(f"Refused {jobs[0].args['password']}")
+
+
+def test_errors_are_masked_with_no_lock_held(site, monkeypatch):
+    def mask_after_trying(masker, text, mask=Masker.text):
+        try_the_locks("masking")
+        return mask(masker, text)
+
+    monkeypatch.setattr(Masker, "text", mask_after_trying)
+    enqueue_many([sign_in.prepare("open sesame")] * 2)
+    sign_in.using(max_attempts=1).enqueue("open sesame")
+    assert drain(raise_errors=False) == 3
+    assert places_tried() == {"masking"}
+    assert not any("sesame" in job.cause for job in Job.objects.all())
+
+
+@dataclass
+class Parcel:
+    depot: int
+
+
+@worker(limit=Limit(running=2, key="{parcel.depot}"), fair="{number}")
+def deliver(parcel: Parcel, number: int):
+    record("delivered", numbers=[number])
+
+
+@worker
+def weigh(parcel: Parcel, number: int):
+    raise AssertionError("Its batch handler should have run.")
+
+
+@weigh.batch(size=7, wait=0.05, key="{parcel.depot}")
+def weigh_together(jobs):
+    assert len({job.args["parcel"].depot for job in jobs}) == 1
+    record("delivered", numbers=[job.args["number"] for job in jobs])
+
+
+@pytest.mark.slow
+def test_nodes_that_work_out_keys_side_by_side_run_every_job_once(site):
+    site.ready_worker("--processes", 2)
+    for number in range(300):
+        (deliver if number % 3 == 0 else weigh).enqueue(Parcel(number % 5), number)
+    until(lambda: not Job.objects.exclude(state="completed").exists(), 60)
+    numbers = [number for event in happened("delivered") for number in event.numbers]
+    assert sorted(numbers) == list(range(300))
