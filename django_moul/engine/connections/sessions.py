@@ -269,6 +269,10 @@ class MySQLSession(Session):
     def __init__(self, wrapper: Any, driver: Any) -> None:
         super().__init__(wrapper, driver)
         self._params = wrapper.get_connection_params()
+        # Asking for the role costs a round trip, which a user who has none is spared.
+        any_role = "SELECT COUNT(*) FROM information_schema.applicable_roles"
+        is_mariadb = "mariadb" in driver.get_server_info().lower()
+        self._has_roles = not is_mariadb or bool(_mysql_value(driver, any_role))
         self._role = self._read_role()
         self._options = [copy(option) for option in self._read_options()]
 
@@ -299,7 +303,7 @@ class MySQLSession(Session):
         _mysql_value(self.driver, "SELECT 1")
 
     def _read_role(self) -> object:
-        return _mysql_value(self.driver, "SELECT CURRENT_ROLE()")
+        return _mysql_value(self.driver, "SELECT CURRENT_ROLE()") if self._has_roles else None
 
     def _read_options(self) -> list[object]:
         return [*vars(self.driver).values(), self.driver.converter]
