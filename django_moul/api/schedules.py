@@ -13,7 +13,7 @@ from rest_framework.response import Response
 from django_moul import validation
 from django_moul.api import parsers, permissions
 from django_moul.jobs import schedule_actions, stored_schedules
-from django_moul.jobs.scope import check_scope, current_scope
+from django_moul.jobs.layers import check_scope, current_scope
 from django_moul.models import Schedule
 
 PER_PAGE = 100

@@ -21,7 +21,7 @@ from django_moul.api.renderers import Refusal
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs.enqueue import enqueue_many, enqueue_one
 from django_moul.jobs.events import emit_in
-from django_moul.jobs.scope import current_scope
+from django_moul.jobs.layers import current_scope
 from django_moul.models import Job
 from django_moul.store import browse, filters, search
 from django_moul.store.browse import Position

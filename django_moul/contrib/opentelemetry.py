@@ -14,7 +14,7 @@ from django_moul.store.failures import Failure
 
 if TYPE_CHECKING:
     from django_moul.engine.attempt import Attempt
-    from django_moul.jobs.sending import Sending
+    from django_moul.jobs.layers import Sending
 
 # The key of a job's meta that holds the trace. Its "_" keeps unique jobs merging across traces.
 META_KEY = "_otel"

@@ -21,7 +21,7 @@ from django_moul.store.outcomes import Claim
 
 if TYPE_CHECKING:
     from django_moul.engine.attempt import Attempt
-    from django_moul.jobs.sending import Sending
+    from django_moul.jobs.layers import Sending
     from django_moul.models import Job
 
 # The key of a job's meta that holds the trace. Its "_" keeps unique jobs merging across traces.

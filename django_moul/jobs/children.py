@@ -11,8 +11,7 @@ from asgiref.sync import sync_to_async
 
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs.enqueue import BATCH_BYTES, enqueue_within
-from django_moul.jobs.sending import traced
-from django_moul.jobs.unfinished import finished
+from django_moul.jobs.layers import finished, traced
 from django_moul.store import children, waits
 from django_moul.store.databases import Database, batches, database
 from django_moul.store.insert import Prepared

@@ -16,7 +16,7 @@ from django_moul import serialization, validation
 from django_moul.exceptions import InvalidJob, JobCancelled, JobInterrupted, Suspended
 from django_moul.jobs.children import Children, check_child, check_children, wait_for_children
 from django_moul.jobs.events import Event, check_names
-from django_moul.jobs.scope import current_scope
+from django_moul.jobs.layers import current_scope
 from django_moul.jobs.step_log import StepLog, codec_of, decide_with_others, transaction_depth
 from django_moul.masking import Masker
 from django_moul.options import Duration

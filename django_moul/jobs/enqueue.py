@@ -10,8 +10,7 @@ from django.db import DatabaseError
 from django_moul import conf, models, signals
 from django_moul.exceptions import DuplicateJob, InvalidJob
 from django_moul.jobs import after_default
-from django_moul.jobs.sending import traced, tracers
-from django_moul.jobs.unfinished import Unfinished, finished
+from django_moul.jobs.layers import Unfinished, finished, traced, tracers
 from django_moul.store import schema, workflows
 from django_moul.store.databases import BATCH, Database, database
 from django_moul.store.insert import Batch, Prepared

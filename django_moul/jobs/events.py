@@ -12,7 +12,7 @@ from django_moul import models, serialization, validation
 from django_moul.exceptions import InvalidJob
 from django_moul.fields import as_django_time
 from django_moul.jobs import after_default, enqueue
-from django_moul.jobs.scope import check_scope, current_scope
+from django_moul.jobs.layers import check_scope, current_scope
 from django_moul.jobs.step_log import NAME
 from django_moul.store import events
 from django_moul.store.databases import database

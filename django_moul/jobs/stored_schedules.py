@@ -15,7 +15,7 @@ from django_moul import models, serialization, validation
 from django_moul.exceptions import InvalidJob
 from django_moul.fields import as_django_time
 from django_moul.jobs import after_default, registry, timetable
-from django_moul.jobs.scope import current_scope
+from django_moul.jobs.layers import current_scope
 from django_moul.jobs.timetable import Timetable
 from django_moul.options import Duration
 from django_moul.store import transitions

@@ -13,12 +13,11 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_asy
 
 from django_moul import conf, masking, models, options, serialization, validation
 from django_moul.exceptions import InvalidJob
-from django_moul.jobs import keys, registry, stored_schedules, unfinished
+from django_moul.jobs import keys, layers, registry, stored_schedules
 from django_moul.jobs.arguments import Arguments, arguments_of
 from django_moul.jobs.batching import Batching, BatchOptions, Handler
 from django_moul.jobs.enqueue import enqueue_one
 from django_moul.jobs.keys import Debounce
-from django_moul.jobs.scope import current_scope
 from django_moul.jobs.stored_schedules import ScheduleOptions
 from django_moul.options import JobOptions, WorkerOptions
 from django_moul.store import fairness
@@ -182,10 +181,10 @@ class Worker(Generic[P, R]):
         args = self.arguments.encode(named)
         if self.batching and self.batching.key:
             keys.refuse_doubt([self.batching.key], self.arguments, args)
-        if unfinished.must_wait_for_thread():
+        if layers.must_wait_for_thread():
             finish = partial(self.prepare_encoded, args)
             placeholder = Template(worker=self.name)
-            return unfinished.Unfinished(placeholder, args, finish=finish, context=copy_context())
+            return layers.Unfinished(placeholder, args, finish=finish, context=copy_context())
         return self.prepare_encoded(args)
 
     def prepare_encoded(self, args: str, provided: Mapping[str, Any] | None = None) -> Prepared:
@@ -233,8 +232,8 @@ class Worker(Generic[P, R]):
 
     def provided_meta(self) -> dict[str, Any]:
         """What middleware adds to the `meta` of a job that is enqueued here and now."""
-        layers = [layer for layer in conf.settings().wrappers if hasattr(layer, "meta")]
-        return {key: value for layer in layers for key, value in layer.meta().items()}
+        providers = [layer for layer in conf.settings().wrappers if hasattr(layer, "meta")]
+        return {key: value for layer in providers for key, value in layer.meta().items()}
 
     def _new_template(self, provided: Mapping[str, Any]) -> Template:
         effective = self.effective_options()
@@ -273,7 +272,7 @@ class Worker(Generic[P, R]):
 
         It takes the options of `@periodic`, and is stored in the caller's transaction.
         """
-        return stored_schedules.store(self, name, current_scope(), given)
+        return stored_schedules.store(self, name, layers.current_scope(), given)
 
     async def aschedule(self, name: str, **given: Unpack[ScheduleOptions]) -> "models.Schedule":
         return await sync_to_async(self.schedule)(name, **given)

@@ -17,8 +17,7 @@ from django.db import InterfaceError, OperationalError, connections
 from django_moul import reporting
 from django_moul.jobs import after_default
 from django_moul.jobs.enqueue import drain_if_eager, enqueue_within
-from django_moul.jobs.sending import traced
-from django_moul.jobs.unfinished import is_on_event_loop
+from django_moul.jobs.layers import is_on_event_loop, traced
 from django_moul.mail import delivery, storage
 from django_moul.store.databases import database
 from django_moul.store.insert import Prepared
