@@ -64,5 +64,5 @@ def _dialect(vendor: str) -> type[Database]:
     name = VENDORS[vendor]
     if vendor == "postgresql" and find_spec("psycopg"):  # Django prefers it to psycopg2 too.
         name = "Psycopg3"
-    dialect: type[Database] = getattr(import_module(f"{__name__}.{name.lower()}"), name)
+    dialect: type[Database] = getattr(import_module(f"{__name__}.{vendor}"), name)
     return dialect
