@@ -15,7 +15,7 @@ from django_moul import Discard, current_job, worker
 from django_moul.models import Job
 from tests import sentry
 from tests.admin.pages import DEAD_LETTERS, JOBS, OVERVIEW, url_of
-from tests.events import happened
+from tests.events import happened, record
 
 CASES = int(os.environ.get("ORACLE_CASES", 24))
 PIECE = 8  # No run of this many of a secret's characters may be found.
@@ -89,7 +89,7 @@ def send(seed, body):
     return current_job().step("deliver", str, text)
 
 
-@worker(max_attempts=1)
+@worker(max_attempts=2, backoff=lambda attempt: 3600)  # A job's only attempt is never batched.
 def charge(seed, data):
     raise ValueError(quoted(seed))
 
@@ -97,6 +97,7 @@ def charge(seed, data):
 @charge.batch(size=50)
 def charge_all(items):
     seeds = [item.args["seed"] for item in items]
+    record("batched", size=len(seeds))
     return [ValueError(quoted(seeds[place - 1])) for place in range(len(seeds))]
 
 
@@ -155,6 +156,7 @@ def test_no_planted_secret_is_shown_or_sent(site, staff, major):
         },
         env=sentry.environment(major) | {"WATCH_PLANTED": "1"},
     )
+    assert max(batch.size for batch in happened("batched")) > 1
     client = staff("view_job")
     pages = [OVERVIEW, JOBS, DEAD_LETTERS, "/api/moul/default/records"]
     pages += [url_of(job) for job in jobs]
