@@ -163,11 +163,6 @@ def running_commit_hooks(connection: Any) -> Iterator[None]:
             del connection.run_on_commit[earlier:]  # Django too drops those after one that raises.
 
 
-def has_receiver_besides(signal: Any, receiver: Callable[..., Any]) -> bool:
-    entries = signal.receivers  # Each begins with the ids of its receiver and its sender.
-    return bool(entries) and (len(entries) > 1 or entries[0][0][0] != id(receiver))
-
-
 def commit_hooks(connection: Any) -> list[Callable[[], object]]:
     """What `on_commit` has been given in the open transaction, oldest first."""
     return [hook for _, hook, _ in connection.run_on_commit]

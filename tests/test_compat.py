@@ -10,7 +10,6 @@ from django.core.handlers.base import BaseHandler
 from django.db import connection, connections, transaction
 from django.db.models import functions
 from django.db.utils import ConnectionHandler
-from django.dispatch import Signal
 from django.test.utils import CaptureQueriesContext
 
 from django_moul import compat, patches
@@ -152,18 +151,6 @@ def test_every_truncation_has_one_base_and_no_sql_of_its_own_for_a_database():
     for function in (functions.TruncDate, functions.TruncTime, functions.Trunc):
         assert issubclass(function, compat.TruncBase)
         assert not {"as_sqlite", "as_mysql"} & vars(function).keys()
-
-
-def test_a_signal_shows_which_receivers_it_has():
-    def known(**kwargs): ...
-    def other(**kwargs): ...
-
-    signal = Signal()
-    signal.connect(known)
-    assert not compat.has_receiver_besides(signal, known)
-    assert compat.has_receiver_besides(signal, other)
-    signal.connect(other)
-    assert compat.has_receiver_besides(signal, known)
 
 
 def test_a_transactions_hooks_can_be_read(db):
