@@ -11,6 +11,7 @@ from django_moul.exceptions import Discard
 # RFC 5321 gives a server this long to accept a message. Giving up sooner would send a second copy.
 ACCEPT_TIMEOUT_SECONDS = 600
 
+TRY_LATER = 451
 FIRST_PERMANENT = 500  # Replies from here on are refusals for good, but for the two below.
 LOGIN_REQUIRED = 530  # The fault is in the settings, and not in the mail.
 TOO_MANY_RECIPIENTS = 552  # RFC 5321 has this read as temporary, when it answers a recipient.
@@ -48,16 +49,24 @@ def _watch_recipients(connection: Any, only: list[str] | None) -> list[str]:
 
     Recipients are left out here and not in the message, since the backend may yet rewrite that.
     """
+    accepted: set[str] = set()
     refused: list[str] = []
     sendmail = connection.sendmail
 
     def send_to_remaining(from_addr: str, to_addrs: Any, *args: Any, **kwargs: Any) -> Any:
-        if only is not None:
-            to_addrs = [to_addrs] if isinstance(to_addrs, str) else to_addrs
-            to_addrs = [address for address in to_addrs if address in only]
-            if not to_addrs:
-                return {}
-        replies = sendmail(from_addr, to_addrs, *args, **kwargs)
+        listed = [to_addrs] if isinstance(to_addrs, str) else to_addrs
+        remaining = [address for address in listed if only is None or address in only]
+        if not remaining:
+            return {}
+        try:
+            replies = sendmail(from_addr, remaining, *args, **kwargs)
+        except OSError as error:
+            if not accepted or not accepted.isdisjoint(remaining):
+                raise
+            # The backend has already sent to others, who would get a copy at every retry.
+            # The next delivery is for these recipients alone, and raises if they fail again.
+            replies = dict.fromkeys(remaining, (TRY_LATER, str(error).encode()))
+        accepted.update(address for address in remaining if address not in replies)
         refused.extend(replies)
         return replies
 

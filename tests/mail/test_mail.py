@@ -11,6 +11,7 @@ import django
 import pytest
 from django.core import checks, mail
 from django.core.mail.backends.base import BaseEmailBackend
+from django.core.mail.backends.smtp import EmailBackend as SMTPBackend
 from django.db import connection, transaction
 from django.utils import timezone, translation
 from django.utils.log import AdminEmailHandler
@@ -160,6 +161,23 @@ def test_each_recipient_gets_one_copy_when_some_are_refused(smtp):
     assert "gone@example.com: 550 No such user" in str(job.errors)
     assert smtp.recipients == [["ann@example.com"], ["grey@example.com"]]
     assert len({message["Message-ID"] for message in smtp.messages}) == 1
+
+
+class OneByOne(SMTPBackend):
+    def send_messages(self, messages):
+        (message,) = messages
+        copies = (mail.EmailMessage(message.subject, to=[address]) for address in message.to)
+        return super().send_messages(list(copies))
+
+
+def test_each_recipient_gets_one_copy_from_a_backend_that_sends_one_by_one(smtp, settings):
+    settings.MOUL = {"MAIL_BACKEND": f"{__name__}.OneByOne"}
+    smtp.refusals = {"grey@example.com": "451 Try later"}
+    send("ann@example.com", "grey@example.com", "zoe@example.com")
+    assert attempt().state == "retryable"
+    smtp.refusals = {}
+    assert attempt().state == "completed"
+    assert sorted(smtp.recipients) == [[f"{name}@example.com"] for name in ("ann", "grey", "zoe")]
 
 
 def test_a_hang_and_a_temporary_refusal_are_retried(smtp, monkeypatch):
