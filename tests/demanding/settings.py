@@ -2,6 +2,8 @@ import json
 import os
 from pathlib import Path
 
+import django
+
 from tests import sentry
 from tests.demanding import observers
 
@@ -18,6 +20,7 @@ INSTALLED_APPS = [
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django_moul",
+    "anymail",
     "auditlog",
     "cachalot",
     "tests.demanding.notes",
@@ -25,8 +28,18 @@ INSTALLED_APPS = [
 MIDDLEWARE = []
 MOUL = {"MIDDLEWARE": ["django_moul.contrib.locale"]}
 
+ANYMAIL = json.loads(os.environ["TEST_SETTINGS"])["ANYMAIL"]
+MOUL["MAIL_BACKEND"] = "anymail.backends.mailgun.EmailBackend"
+if django.VERSION >= (6, 1):
+    MAILERS = {"default": {"BACKEND": "django_moul.mail.EmailBackend"}}
+else:
+    EMAIL_BACKEND = "django_moul.mail.EmailBackend"
+
 AUDITLOG_INCLUDE_ALL_MODELS = True
 CACHALOT_UNCACHABLE_APPS = ["django_moul"]
+# Cachalot forgets an answer only some time after the commit that outdates it. One job reads a note
+# just as another has committed it.
+CACHALOT_UNCACHABLE_TABLES = ["django_migrations", "notes_note"]
 CACHALOT_USE_UNSUPPORTED_DATABASE = True  # It does not know the backend of django-tenants.
 
 CACHES = {

@@ -1,12 +1,15 @@
 """The demanding site, with a web process and a real worker of two nodes."""
 
+import json
 from itertools import pairwise
+from urllib.parse import parse_qs
 
 import pytest
 from django.db import connection
 
 from tests import sentry
 from tests.events import happened, record, until
+from tests.mail.conftest import api  # noqa: F401
 
 HAS_TENANTS = connection.vendor == "postgresql"
 
@@ -31,9 +34,10 @@ def database(site, tmp_path):
 
 
 @pytest.mark.parametrize("sentry_major", [pytest.param(2, marks=pytest.mark.slow), 3])
-def test_the_life_cycle_of_a_demanding_site(site, database, sentry_major):
+def test_the_life_cycle_of_a_demanding_site(site, database, api, sentry_major):  # noqa: F811
     env = sentry.environment(sentry_major) | {"DJANGO_SETTINGS_MODULE": "tests.demanding.settings"}
-    given = {"env": env, "DATABASES": {"default": database}}
+    anymail = {f"MAILGUN_{name.upper()}": value for name, value in api.options.items()}
+    given = {"env": env, "DATABASES": {"default": database}, "ANYMAIL": anymail}
     visit = "import django; django.setup(); from tests.demanding import visitor; visitor.main()"
     visitor = site.python("-c", visit, **given)
 
@@ -54,13 +58,14 @@ def test_the_life_cycle_of_a_demanding_site(site, database, sentry_major):
     (report,) = happened("report")
     check_results(report)
     assert "notes" in report.audited and "django_moul" not in report.audited
+    check_mail(api.received)
     check_sentry(report)
     check_that_stopping_lost_nothing(report)
 
 
 def check_results(report):
-    # Each customer made three jobs and six more to reindex. A failed view's jobs were rolled back.
-    assert len(report.rows) == 2 * (3 + 6) + 2
+    # Each customer made four jobs and six more to reindex. A failed view's jobs were rolled back.
+    assert len(report.rows) == 2 * (4 + 6) + 2
     texts = {"acme": "acme 1", "globex": "globex 1" if HAS_TENANTS else "globex 2"}
     for customer, july in ("acme", "Juli"), ("globex", "juillet"):
         rows = {name: report.rows[job_id] for name, job_id in report.jobs[customer].items()}
@@ -75,6 +80,16 @@ def check_results(report):
     runs = sorted(happened("reindexed"), key=lambda run: run.started)
     assert len(runs) == 12
     assert all(earlier.at < later.started for earlier, later in pairwise(runs))
+
+
+def check_mail(received):
+    forms = [parse_qs(body.decode()) for _, _, body in received]
+    assert sorted(form["subject"] for form in forms) == [["Juli"], ["juillet"]]
+    for form in forms:
+        variables = json.loads(form["recipient-variables"][0])
+        assert list(variables) == form["to"] == ["ann@example.com", "bob@example.com"]
+        customer = "acme" if form["subject"] == ["Juli"] else "globex"
+        assert variables["ann@example.com"]["note"].startswith(customer)
 
 
 def check_sentry(report):

@@ -1,4 +1,5 @@
 import sentry_sdk
+from anymail.message import AnymailMessage
 from django.db import transaction
 from django.http import JsonResponse
 from django.urls import path
@@ -15,10 +16,20 @@ def write(request):
     note = Note.objects.create(text=f"{request.POST['text']} {Note.objects.count() + 1}")
     with translation.override(request.POST["language"]):
         published = publishing.publish.enqueue(note.pk)
+        tell_readers(request, note)
     announced = publishing.announce.using(after=published).enqueue(note.pk)
     if "regret" in request.POST:
         raise ValueError("The view failed after enqueueing.")
     return JsonResponse({"published": published.id, "announced": announced.id})
+
+
+def tell_readers(request, note):
+    readers = {"ann@example.com": {"note": note.text}, "bob@example.com": {"note": note.text}}
+    subject = translation.gettext_lazy("July")
+    message = AnymailMessage(subject, "%recipient.note%", "notes@example.com", list(readers))
+    message.merge_data = readers
+    message.request = request  # As a templated message keeps it.
+    message.send()
 
 
 @transaction.non_atomic_requests
