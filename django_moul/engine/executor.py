@@ -20,7 +20,7 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.urls import set_script_prefix
 
 from django_moul import conf, runtime, signals
-from django_moul.engine import atomic, forks, middleware, subprocesses
+from django_moul.engine import atomic, middleware, subprocesses
 from django_moul.engine.attempt import CLEANUP, Attempt
 from django_moul.exceptions import CannotRun
 from django_moul.jobs.context import CURRENT
@@ -104,10 +104,10 @@ def _call_handler(attempt: Attempt, call: Call) -> object:
             value = async_to_sync(_wait_for)(value)
     except BaseException as error:
         if attempt.is_forked:
-            forks.end_child(error)
+            subprocesses.end_fork(error)
         raise
     if attempt.is_forked:
-        forks.end_child()
+        subprocesses.end_fork()
     return value
 
 
@@ -155,7 +155,7 @@ async def _arun(attempt: Attempt, call: Call) -> Outcome:
     except BaseException as error:
         outcome = attempt.raised(error)
     if attempt.is_forked:
-        forks.end_child(attempt.exception)
+        subprocesses.end_fork(attempt.exception)
     if attempt.subprocesses and outcome.ending is not Ending.COMPLETED:
         subprocesses.end_awaited(attempt)
     return await attempt.areport(outcome) if outcome.failure else outcome

@@ -51,6 +51,8 @@ class SerialExecutor:
                 self._busy_since = time.monotonic()
                 try:
                     future.set_result(function(*args))
+                except StopIteration as error:  # An asyncio future would refuse it, and never end.
+                    future.set_exception(RuntimeError(f"The call raised {error!r}."))
                 except BaseException as error:
                     future.set_exception(error)
                 self._busy_since = float("inf")

@@ -152,3 +152,17 @@ def test_reload_starts_the_next_worker_while_a_job_that_cannot_be_repeated_ends(
     process.send_signal(signal.SIGINT)
     assert process.wait(30) == 0
     assert reaches(lost, "discarded", 0).error.startswith("JobInterrupted")
+
+
+@pytest.mark.slow
+@pytest.mark.on("sqlite")
+def test_a_reloader_can_be_stopped_while_its_worker_hangs_as_it_starts(site, tmp_path):
+    (tmp_path / "hanging.py").write_text(
+        "import os, time\n"
+        "if 'DJANGO_MOUL_WATCHED' in os.environ:\n"
+        "    print('Hanging.', flush=True)\n"
+        "    time.sleep(60)\n"
+    )
+    process = site.worker("--reload", "--pythonpath", tmp_path, MOUL={"IMPORTS": ["hanging"]})
+    until(lambda: "Hanging." in process.output)
+    until(lambda: process.send_signal(signal.SIGINT) or process.poll() is not None, 20)

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from django.db.transaction import TransactionManagementError
@@ -18,7 +17,8 @@ from django.db.transaction import TransactionManagementError
 from django_moul.engine.attempt import Attempt
 from django_moul.engine.connections.caches import CacheLender
 from django_moul.engine.connections.threads import NodeConnections, ThreadConnections
-from django_moul.engine.forks import ending_children
+from django_moul.engine.subprocesses import ending_forks
+from django_moul.engine.threads import SerialExecutor
 from django_moul.jobs.context import CURRENT, RunningJob
 from django_moul.runtime import protect_from_cancel
 from django_moul.store.outcomes import Ending, Outcome
@@ -104,7 +104,7 @@ class OrmThreadPool:
         if len(self._free) < MAX_FREE_THREADS:
             self._free.append(thread)
         else:
-            thread.is_needed = False
+            thread.stop()
         return rolled_back
 
     def _on_own_thread(self, call: Callable[[], T]) -> Future[T]:
@@ -140,23 +140,16 @@ class OrmThreadPool:
         return value
 
 
-class _OrmThread:
+class _OrmThread(SerialExecutor):
     """Makes one job's calls, in order."""
 
     def __init__(self, node: NodeConnections) -> None:
-        self.is_needed = True
-        self._calls = SimpleQueue[tuple[Future[Any], Callable[[], Any]]]()
-        threading.Thread(target=self._serve, args=[node], name="moul-orm", daemon=True).start()
+        super().__init__()
+        self.submit(self._connect, node)
+        self.start("moul-orm")
 
-    def submit(self, call: Callable[[], T]) -> Future[T]:
-        future = Future[T]()
-        self._calls.put((future, call))
-        return future
-
-    def _serve(self, node: NodeConnections) -> None:
+    def _connect(self, node: NodeConnections) -> None:
         self.connections = node.serve_this_thread(is_async=True)
-        while self.is_needed:
-            _make_call(*self._calls.get())
 
 
 class _Executor(ThreadPoolExecutor):
@@ -167,17 +160,7 @@ class _Executor(ThreadPoolExecutor):
         self._route = route
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        return self._route(partial(ending_children, partial(fn, *args, **kwargs)))
-
-
-def _make_call(future: Future[Any], call: Callable[[], Any]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(call())
-        except StopIteration as error:  # An asyncio future would refuse it, and never end.
-            future.set_exception(RuntimeError(f"The call raised {error!r}."))
-        except BaseException as error:
-            future.set_exception(error)
+        return self._route(partial(ending_forks, partial(fn, *args, **kwargs)))
 
 
 def _has_succeeded(outcome: Outcome) -> bool:

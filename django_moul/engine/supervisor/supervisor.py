@@ -17,7 +17,7 @@ import asyncio
 import dataclasses
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -109,19 +109,13 @@ class Supervisor:
         urgently = dataclasses.replace(RETRY, maximum=timing().retry_renewal_within)
         group.spawn_loop(self._heartbeat.renew, no_wait=True, retry=urgently)
         for chore in chores.tick, chores.prune_jobs:
-            group.spawn_loop(partial(self._do_chore, chore), no_wait=True, retry=RETRY)
+            group.spawn_loop(partial(chore, self._chores_thread), no_wait=True, retry=RETRY)
         if self._config.burst:
             await self._unless(self._is_stopping, self._rescue_before_burst)
         group.spawn_loop(self._rescue, no_wait=True, retry=RETRY)
         group.spawn_loop(partial(self._serve_suspects, group), no_wait=True, retry=RETRY)
         for number in range(self._process_count):
             group.spawn(partial(self._keep_a_node, group, number))
-
-    async def _do_chore(self, chore: Callable[[DatabaseThread], Awaitable[None]]) -> None:
-        """A stop can take hours, in which this code's schedules may have been deployed away."""
-        if self._is_stopping():
-            raise runtime.BreakFromSpawnLoop
-        await chore(self._chores_thread)
 
     # Nodes
 
