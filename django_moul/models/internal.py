@@ -50,12 +50,10 @@ class Internal(models.Model):
 
     def save(self, *, using: str | None = None, **options: Any) -> None:
         rows = type(self)._base_manager.db_manager(using)
-        if self._state.adding:
+        columns = {field.attname for field in self._meta.concrete_fields} - {self._meta.pk.attname}
+        changed = {name: getattr(self, name) for name in options.get("update_fields") or columns}
+        if self._state.adding or not rows.filter(pk=self.pk).update(**changed):
             rows.bulk_create([self])
-        else:
-            columns = [field.attname for field in self._meta.concrete_fields]
-            changed = options.get("update_fields") or set(columns) - {self._meta.pk.attname}
-            rows.filter(pk=self.pk).update(**{name: getattr(self, name) for name in changed})
 
 
 class Dependency(Internal):
