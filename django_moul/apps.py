@@ -1,6 +1,5 @@
 """Start-up: connecting to Django, and importing the modules that declare workers."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -11,7 +10,6 @@ from django.db.backends.signals import connection_created
 from django.utils.module_loading import autodiscover_modules, import_string
 
 from django_moul import conf
-from django_moul.jobs import enqueue
 from django_moul.store.databases import set_up
 from django_moul.store.databases.sqlite import aliases
 
@@ -65,12 +63,3 @@ def _our_task_modules(app: AppConfig) -> list[str]:
 
 def _is_test_or_script(name: str) -> bool:
     return name in ("tests", "conftest", "__main__") or name.startswith("test_")
-
-
-def _drain(own: Iterable[str]) -> None:
-    from django_moul.engine import drain  # A site that only enqueues never loads the engine.
-
-    drain.run_eagerly(own)
-
-
-enqueue.run_eagerly = _drain

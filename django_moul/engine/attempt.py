@@ -11,10 +11,10 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 from asgiref.sync import sync_to_async
 from msgspec.structs import replace
@@ -23,7 +23,8 @@ from django_moul import reporting, runtime, serialization, signals, validation
 from django_moul.engine.log_buffer import LogBuffer
 from django_moul.exceptions import CannotRun, Discard, InvalidJob, Retry, Snooze
 from django_moul.jobs import layers
-from django_moul.jobs.context import RunningJob
+from django_moul.jobs.running_job import RunningJob
+from django_moul.jobs.step_writer import StepWriter
 from django_moul.jobs.worker import Worker, default_backoff
 from django_moul.models import Job
 from django_moul.store.failures import Failure
@@ -35,11 +36,17 @@ CLEANUP = 2  # Seconds that a cancelled async handler has before every await is 
 STUCK_AFTER = 3  # Seconds that any handler has to stop before its process is replaced.
 
 
-class Attempt(RunningJob):
-    # What a node puts between the project's middleware, if there is any, and the handler.
-    innermost: ClassVar[list[Callable[[Any], Any]]] = []
+class Surroundings(NamedTuple):
+    """What a node gives to each of its attempts."""
 
-    started = 0.0  # By time.monotonic(). It is 0 until the handler starts.
+    # What goes between the project's middleware, if there is any, and the handler.
+    innermost: Sequence[Callable[[Any], Any]] = ()
+    step_writer: StepWriter | None = None
+
+
+class Attempt(RunningJob):
+    claimed_at = 0.0  # This and the next are by time.monotonic().
+    started = 0.0  # It is 0 until the handler starts.
     waited = 0.0  # Seconds from when the job was due until it started.
     outcome: Outcome | None = None
     task: runtime.Task[None] | None = None
@@ -56,17 +63,18 @@ class Attempt(RunningJob):
     stack = ""  # Where the handler was when it timed out.
 
     def __init__(
-        self, claim: Claim, handler: Worker[..., Any] | None, claimed_at: float = 0
+        self, claim: Claim, handler: Worker[..., Any] | None, surroundings: Surroundings
     ) -> None:
         self.claim = claim
-        self.claimed_at = claimed_at
+        self.surroundings = surroundings
+        self.step_writer = surroundings.step_writer
         self.handler = handler
         self.is_async = handler is not None and handler.is_async
 
     def layers(self) -> list[Callable[[Any], Any]]:
         """The middleware to run the handler in, outermost first."""
         wrappers = layers.in_force()
-        return wrappers + self.innermost if wrappers else wrappers
+        return [*wrappers, *self.surroundings.innermost] if wrappers else wrappers
 
     def bind(self) -> Callable[[], Any]:
         """The handler with the job's arguments. Raises if they no longer fit it."""

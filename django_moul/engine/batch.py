@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from django_moul.engine.attempt import Attempt
+from django_moul.engine.attempt import Attempt, Surroundings
 from django_moul.exceptions import CannotRun, InvalidJob
 from django_moul.jobs.arguments import POSITIONAL
 from django_moul.jobs.batching import BatchItem
@@ -19,16 +19,18 @@ from django_moul.masking import Masker
 from django_moul.store.outcomes import Claim, Ending, Outcome, members
 
 
-def attempt_at(claim: Claim, handler: Worker[..., Any] | None, claimed_at: float = 0) -> Attempt:
+def attempt_at(
+    claim: Claim, handler: Worker[..., Any] | None, surroundings: Surroundings
+) -> Attempt:
     kind = Attempt if claim.batched_with is None else BatchAttempt
-    return kind(claim, handler, claimed_at)
+    return kind(claim, handler, surroundings)
 
 
 class BatchAttempt(Attempt):
     def __init__(
-        self, claim: Claim, handler: Worker[..., Any] | None, claimed_at: float = 0
+        self, claim: Claim, handler: Worker[..., Any] | None, surroundings: Surroundings
     ) -> None:
-        super().__init__(claim, handler, claimed_at)
+        super().__init__(claim, handler, surroundings)
         assert handler and handler.batching
         self._worker = handler
         self._batching = handler.batching
@@ -145,7 +147,7 @@ class _Member(Attempt):
     """An attempt of one job of a batch, so that its ending follows the same rules as any other."""
 
     def __init__(self, job: Claim, batch: BatchAttempt) -> None:
-        super().__init__(replace(job, batched_with=None), batch.handler)
+        super().__init__(replace(job, batched_with=None), batch.handler, batch.surroundings)
         self._batch = batch
         self.started = batch.started
         self.waited = batch.waited

@@ -11,14 +11,14 @@ from asgiref.sync import async_to_sync
 
 from django_moul import validation
 from django_moul.engine import job_logging, outer_transaction, subprocesses
-from django_moul.engine.attempt import Attempt
+from django_moul.engine.attempt import Attempt, Surroundings
 from django_moul.engine.batch import BatchAttempt
 from django_moul.engine.cycle import Cycle
 from django_moul.engine.executor import aexecute, execute
 from django_moul.engine.node.known_workers import NotLookedFor
 from django_moul.exceptions import Discard
 from django_moul.jobs import registry, ticks
-from django_moul.jobs.context import transaction_depths
+from django_moul.jobs.running_job import transaction_depths
 from django_moul.jobs.worker import Worker
 from django_moul.models import Dependency
 from django_moul.options import Duration
@@ -192,7 +192,7 @@ def _claim_next(
                 for queue in list(cycle.ready):
                     for job in cycle.claim(db, queue, 1, flush=flush).jobs:
                         kind = _Attempt if job.batched_with is None else _BatchAttempt
-                        return kind(job, workers[job.worker])
+                        return kind(job, workers[job.worker], Surroundings())
         except NotLookedFor as missing:
             (name,) = missing.args
             workers[name] = registry.find(name)

@@ -1,5 +1,9 @@
 """The features that take part in a job's life, in order. The core knows of none of them."""
 
+from collections.abc import Callable
+from datetime import datetime
+
+from django_moul.models import MailPiece
 from django_moul.store import (
     batches,
     children,
@@ -7,10 +11,13 @@ from django_moul.store import (
     expiry,
     fairness,
     gates,
+    limits,
     pauses,
     steps,
+    totals,
     unique,
 )
+from django_moul.store.databases import Database
 from django_moul.store.due import Recheck
 from django_moul.store.rules import Rule
 
@@ -32,3 +39,12 @@ RECHECKS: dict[tuple[str, ...], Recheck] = {
     ("topic", "waiter"): events.recheck,
     ("gate",): batches.recheck,
 }
+
+# What deletes old rows other than jobs. One that returns a count is called until that is 0.
+PRUNERS: list[Callable[[Database, datetime], int | None]] = [
+    lambda db, now: db.prune(),
+    lambda db, now: MailPiece.prune(now),
+    totals.prune,
+    limits.prune,
+    events.prune,
+]

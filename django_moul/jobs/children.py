@@ -16,8 +16,8 @@ from django_moul.store import children, waits
 from django_moul.store.databases import Database, batches, database
 from django_moul.store.insert import Prepared
 from django_moul.store.outcomes import Claim, Suspension
-from django_moul.store.steps import Upstream
 from django_moul.store.waits import Answer
+from django_moul.store.workflows import Upstream
 
 PAGE = 500  # Entries held in memory at a time.
 

@@ -1,48 +1,26 @@
 """What a handler sees of its own job."""
 
-import asyncio
-import inspect
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextvars import ContextVar
-from datetime import datetime, timedelta
-from typing import Any, Literal, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any
 
-from asgiref.sync import iscoroutinefunction, sync_to_async
-from django.db import connections
+from asgiref.sync import sync_to_async
 
-from django_moul import serialization, validation
-from django_moul.exceptions import InvalidJob, JobCancelled, JobInterrupted, Suspended
-from django_moul.jobs.children import Children, check_child, check_children, wait_for_children
-from django_moul.jobs.events import Event, check_names
-from django_moul.jobs.layers import current_scope
-from django_moul.jobs.step_log import StepLog, codec_of, decide_with_others, transaction_depth
+from django_moul import serialization
+from django_moul.exceptions import InvalidJob
 from django_moul.masking import Masker
-from django_moul.options import Duration
-from django_moul.serialization import Codec
-from django_moul.store import children, events, steps, transitions, waits
-from django_moul.store.databases import Database, database
+from django_moul.store import workflows
+from django_moul.store.databases import database
 from django_moul.store.failures import storable
-from django_moul.store.insert import Prepared
-from django_moul.store.outcomes import Claim, Suspension, members
+from django_moul.store.outcomes import Claim, members
 
-P = ParamSpec("P")
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from django_moul.jobs.running_job import RunningJob
 
 MAX_PROGRESS_MESSAGE = 500  # Characters.
 
 CURRENT: ContextVar["RunningJob"] = ContextVar("django_moul.job")
-
-When = Literal["completed", "finished"]
-
-_WAIT_CHECKS = {
-    "until": validation.moment,
-    "duration": validation.duration,
-    "names": check_names,
-    "timeout": validation.duration,
-    "when": validation.text("completed|finished", "completed or finished"),
-}
 
 
 def current_job() -> "RunningJob":
@@ -52,19 +30,15 @@ def current_job() -> "RunningJob":
         raise RuntimeError("current_job() works only while a worker runs a job.") from None
 
 
-class RunningJob:
-    """One attempt at a job."""
+class PlainJob:
+    """What every handler can ask of its attempt. `RunningJob` adds steps and waits."""
 
     has_ended = False
     deadline = float("inf")  # This and the next are by time.monotonic().
     interrupted_at = float("inf")
     saw_cancel = False  # Storing a step can show a cancel before the node has noticed it.
-    suspension: Suspension | None = None  # Once set, the job waits, whatever the handler does next.
     reported: tuple[float, float | None, str] | None = None
-    # The `transaction_depths` before the attempt began. Only drain() starts one in a transaction.
-    outer_depths: Mapping[str, int] = {}
     _meta: dict[str, Any] | None = None
-    _step_log: StepLog | None = None
     _masker: Masker | None = None
 
     def __init__(self, claim: Claim) -> None:
@@ -98,7 +72,7 @@ class RunningJob:
 
     @property
     def masker(self) -> Masker:
-        """Knows the secrets that the handler has seen: in arguments, and in its steps so far."""
+        """Knows the secrets in the job's arguments."""
         if self._masker is None:
             first, *others = [
                 (job.worker, serialization.loads(job.args), serialization.loads(job.meta))
@@ -108,9 +82,6 @@ class RunningJob:
             for job in others:
                 masker.add_job(*job)
             self._masker = masker
-        if self._step_log:
-            for name, value in self._step_log.take_seen():
-                self._masker.add_step(name, serialization.loads(value))
         return self._masker
 
     @property
@@ -125,221 +96,12 @@ class RunningJob:
         text = text and storable(text, MAX_PROGRESS_MESSAGE, self.masker)
         self.reported = (_number(done), None if total is None else _number(total), text)
 
-    def upstream(self) -> list[steps.Upstream]:
+    def upstream(self) -> list[workflows.Upstream]:
         """The id, state and result of each job in `after`, in that order."""
-        return steps.upstream(database(), self.claim)
+        return workflows.upstream(database(), self.claim)
 
-    async def aupstream(self) -> list[steps.Upstream]:
+    async def aupstream(self) -> list[workflows.Upstream]:
         return await sync_to_async(self.upstream)()
-
-    # Steps
-
-    def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call a function, unless an earlier attempt has: then return what it returned."""
-        if iscoroutinefunction(function):
-            raise InvalidJob(f"The function of step {name!r} is async; use astep.", "step")
-        _check_callable(name, function)
-        _check_not_on_loop(name)
-        codec = codec_of(function)
-        stored = self._begin_step(name)
-        if stored is None:
-            with self._steps.running(name):
-                stored = self._store(name, codec, function(*args, **kwargs))
-        return codec.decode(stored)  # type: ignore[no-any-return]
-
-    @overload
-    async def astep(
-        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
-    ) -> T: ...
-    @overload
-    async def astep(
-        self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> T: ...
-    async def astep(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _check_callable(name, function)
-        codec = codec_of(function)
-        stored = await sync_to_async(self._begin_step)(name)
-        if stored is None:
-            with self._steps.running(name):
-                call = function if iscoroutinefunction(function) else sync_to_async(function)
-                value = await call(*args, **kwargs)
-                if inspect.isawaitable(value):
-                    value = await value
-                stored = await sync_to_async(self._store)(name, codec, value)
-        return codec.decode(stored)
-
-    @property
-    def _steps(self) -> StepLog:
-        if self._step_log is None:
-            self._step_log = StepLog(self.claim)
-        return self._step_log
-
-    def _begin(self, name: str) -> str | None:
-        """Return the step's stored value, or None if the step is now to be taken."""
-        self._stay_suspended()
-        stored = self._steps.use(name)
-        if stored is None and self.cancelled:
-            self._steps.release(name)
-            raise JobInterrupted(f"Step {name!r} did not begin: the attempt was told to stop.")
-        return stored
-
-    def _begin_step(self, name: str) -> str | None:
-        stored = self._begin(name)
-        if stored is None:
-            # Another task's wait may be next on this thread, before the event loop has called the
-            # function. If it suspended the job, the step would run, not be stored, and run again.
-            self._steps.unfinished.add(name)
-        return stored
-
-    def _store(self, name: str, codec: Codec, value: object) -> str:
-        try:
-            stored = codec.encode(value).decode()
-        except ValueError as error:
-            raise InvalidJob(f"The value of step {name!r} {error}.", "step") from None
-        self.saw_cancel |= self._steps.store(name, stored)
-        return stored
-
-    # Waits. Each is a step, and ends the attempt if it cannot answer yet.
-
-    def sleep(self, name: str, until: Duration | datetime) -> None:
-        """Sleep for a duration, counted from when the job first gets here, or until a time."""
-        if isinstance(until, datetime):
-            deadline = _checked("until", until)
-        else:
-            deadline = transitions.now() + timedelta(seconds=_checked("duration", until))
-        self._wait(name, waits.sleep, deadline, may_share=True)
-
-    def wait_for(
-        self, step: str, names: str | Iterable[str], timeout: Duration | None = None
-    ) -> Event | None:
-        """Take the oldest event of these names that the job has not taken. None means timed out."""
-        seconds = None if timeout is None else _checked("timeout", timeout)
-        wanted = _checked("names", names)
-        answer = self._wait(step, events.wait_for, current_scope(), wanted, seconds, may_share=True)
-        return Event.from_json(answer)
-
-    def run(self, name: str, job: Prepared) -> Any:
-        """Enqueue a child, once, and return its result when it has completed."""
-
-        def result(total: int) -> object:
-            return children.entries(database(), self.claim, name, range(1))[0].result
-
-        answer = self._wait(name, wait_for_children, [check_child(job)], "completed", result)
-        return serialization.loads(answer)
-
-    def run_many(self, name: str, jobs: Iterable[Prepared], when: When = "completed") -> Children:
-        """Enqueue children, once, and return the id, state and result of each, in order."""
-        when = _checked("when", when)
-        answer = self._wait(name, wait_for_children, check_children(jobs), when, int)
-        return Children(self.claim, name, serialization.loads(answer))
-
-    async def asleep(self, name: str, until: Duration | datetime) -> None:
-        await sync_to_async(self.sleep)(name, until)
-
-    async def await_for(
-        self, step: str, names: str | Iterable[str], timeout: Duration | None = None
-    ) -> Event | None:
-        return await sync_to_async(self.wait_for)(step, names, timeout)
-
-    async def arun(self, name: str, job: Prepared) -> Any:
-        return await sync_to_async(self.run)(name, job)
-
-    async def arun_many(
-        self, name: str, jobs: Iterable[Prepared], when: When = "completed"
-    ) -> Children:
-        entries = await sync_to_async(self.run_many)(name, jobs, when)
-        await anext(aiter(entries), None)  # Reads the first page, so that a plain loop can use it.
-        return entries
-
-    def _wait(
-        self,
-        name: str,
-        decide: Callable[..., str | Suspension],
-        *args: Any,
-        may_share: bool = False,
-    ) -> str:
-        def decide_on(db: Database) -> str | Suspension:
-            return decide(db, self.claim, name, *args)
-
-        self._stay_suspended()
-        _check_not_on_loop(name)
-        self._check_can_wait(name)
-        stored = self._begin(name)
-        if stored is not None:
-            return stored
-        try:
-            answer = decide_with_others(decide_on) if may_share else decide_on(database())
-        except BaseException as error:
-            self._steps.release(name)
-            self.saw_cancel |= isinstance(error, JobCancelled)
-            raise
-        if isinstance(answer, Suspension):
-            self.suspension = answer
-            raise Suspended(name)
-        return self._steps.see(name, answer)
-
-    def _stay_suspended(self) -> None:
-        """The handler has swallowed its suspension, or is in a `finally` block."""
-        if self.suspension:
-            raise Suspended(self.suspension.step)
-
-    def _check_can_wait(self, name: str) -> None:
-        if self._steps.unfinished:
-            why = (
-                f"while step {min(self._steps.unfinished)!r} is running, which would then start "
-                "again. Wait in the handler itself, between steps"
-            )
-        elif self._steps.failed:
-            why = (
-                f"after the failure of step {min(self._steps.failed)!r} was caught, since the next "
-                "attempt might take another branch. Catch it inside the step, and return a value"
-            )
-        elif self._is_in_transaction():
-            why = (
-                "inside a transaction or an atomic=True job, whose writes would be rolled back. "
-                "Put the transaction in a step or a child"
-            )
-        else:
-            return
-        raise InvalidJob(f"Step {name!r} cannot wait {why}.", "step")
-
-    def _is_in_transaction(self) -> bool:
-        depths = transaction_depths()
-        return any(depths[alias] > self.outer_depths.get(alias, 0) for alias in depths)
-
-
-def transaction_depths() -> dict[str, int]:
-    """How many transactions and savepoints this thread has open, by alias."""
-    in_use = connections.all(initialized_only=True)
-    return {connection.alias: transaction_depth(connection) for connection in in_use}
-
-
-def _check_callable(step: str, function: object) -> None:
-    if not callable(function):
-        raise InvalidJob(
-            f"Step {step!r} needs a function, not {function!r:.100}. Pass the function and then "
-            "its arguments, without calling it.",
-            "step",
-        )
-
-
-def _check_not_on_loop(step: str) -> None:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return
-    raise InvalidJob(
-        f"Step {step!r} would block the event loop. In an async handler, await astep, asleep, "
-        "await_for, arun or arun_many.",
-        "step",
-    )
-
-
-def _checked(name: str, value: object) -> Any:
-    try:
-        return _WAIT_CHECKS[name](value)
-    except ValueError as error:
-        raise InvalidJob(f"{name} {error}, not {value!r:.100}.", name) from None
 
 
 def _number(value: float) -> float:

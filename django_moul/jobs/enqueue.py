@@ -1,6 +1,6 @@
 """Enqueueing prepared jobs, in the caller's transaction."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain, islice
@@ -16,10 +16,6 @@ from django_moul.store.databases import BATCH, Database, database
 from django_moul.store.insert import Batch, Prepared
 
 BATCH_BYTES = 8 * 2**20  # Arguments held in memory before they are written.
-
-# What runs due jobs under MOUL["EAGER"]. The app's start-up supplies it, because the engine
-# depends on this package and not the other way round.
-run_eagerly: Callable[[Iterable[str]], object] | None = None
 
 
 def enqueue_one(prepared: Prepared) -> "models.Job":
@@ -112,7 +108,10 @@ def _announce(to_announce: list[Iterable["models.Job"]]) -> None:
 
 def drain_if_eager(own: Iterable[str]) -> None:
     """`own` names the jobs that the caller has set going, whose errors are raised to it."""
-    if conf.settings().eager and run_eagerly:
+    if conf.settings().eager:
+        # Imported only now, so that a site which only enqueues never loads the engine.
+        from django_moul.engine.drain import run_eagerly
+
         run_eagerly(own)
 
 

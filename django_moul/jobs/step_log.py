@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from django_moul import compat, validation
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs.arguments import result_codec
+from django_moul.jobs.step_writer import StepWriter
 from django_moul.masking import LONGEST_STEP_VALUE
 from django_moul.serialization import Codec
 from django_moul.store import steps, waits
@@ -20,11 +21,6 @@ NAME = validation.text(
     r"(?!\s)[^\0\ud800-\udfff]{1,190}(?<!\s)",
     "a name of up to 190 characters, with no NUL and no space at either end",
 )
-
-# A node sets this, to have its jobs' steps share commits. It returns False to decline a step.
-shared_writer: Callable[[steps.NewStep], bool] | None = None
-# Likewise for their sleeps and waits for events. It returns None to decline one.
-shared_decider: Callable[[waits.Decider], waits.Answer | Suspension | None] | None = None
 
 _codecs = WeakKeyDictionary[FunctionType, Codec]()
 
@@ -46,19 +42,10 @@ def codec_of(function: Callable[..., Any]) -> Codec:
     return codec
 
 
-def decide_with_others(decide: waits.Decider) -> waits.Answer | Suspension:
-    """Decide a wait that runs none of the project's code, so that any thread may do it."""
-    db = database()
-    # Servers share commits by themselves, and one thread would put their round trips in a row.
-    may_share = db.has_one_writer and not transaction_depth(db.connection)
-    decider = shared_decider if may_share else None
-    decision = decider(decide) if decider else None
-    return decide(db) if decision is None else decision
-
-
 class StepLog:
-    def __init__(self, claim: Claim) -> None:
+    def __init__(self, claim: Claim, writer: StepWriter | None) -> None:
         self._claim = claim
+        self._writer = writer
         self._stored = claim.steps  # The values from earlier attempts, once they have been read.
         self._used: set[str] = set()
         self._seen = deque[tuple[str, str]]()  # Values that the masker has yet to read.
@@ -106,10 +93,18 @@ class StepLog:
         db = database()
         step = steps.NewStep(self._claim, name, self.see(name, value))
         # Inside a transaction, a step commits or rolls back with the handler's own writes.
-        writer = None if transaction_depth(db.connection) else shared_writer
-        if writer and writer(step):
+        writer = None if transaction_depth(db.connection) else self._writer
+        if writer and writer.store(step):
             return False
         return steps.record(db, step)
+
+    def decide_with_others(self, decide: waits.Decider) -> waits.Answer | Suspension:
+        """Decide a wait that runs none of the project's code, so that any thread may do it."""
+        db = database()
+        # Servers share commits by themselves, and one thread would put their round trips in a row.
+        may_share = db.has_one_writer and not transaction_depth(db.connection)
+        decision = self._writer.decide(decide) if self._writer and may_share else None
+        return decide(db) if decision is None else decision
 
     def release(self, name: str) -> None:
         """Nothing was stored under this name, so the attempt may try it again."""

@@ -16,7 +16,7 @@ from django_moul.jobs.enqueue import enqueue_within
 from django_moul.jobs.stored_schedules import Stored, plan
 from django_moul.jobs.timetable import Timetable
 from django_moul.store import clock, transitions
-from django_moul.store.databases import Database
+from django_moul.store.databases import Database, in_halves
 from django_moul.store.failures import Failure
 from django_moul.store.insert import Prepared
 from django_moul.store.limits import digest
@@ -128,16 +128,15 @@ def _failed(turn: _Turn, error: Exception, now: float) -> _Turn:
 
 def _carry_out(db: Database, turns: list[_Turn], now: float) -> int:
     """Count the schedules dealt with. If the database refuses a job, the others go without it."""
-    if not turns:
-        return 0
-    try:
-        return _commit(db, turns)
-    except Exception as error:
-        if len(turns) > 1:
-            half = len(turns) // 2
-            return _carry_out(db, turns[:half], now) + _carry_out(db, turns[half:], now)
-        # If the fault is the database's and not the schedule's, this raises in its turn.
-        return _commit(db, [_failed(turns[0], error, now)])
+
+    def commit(some: list[_Turn]) -> list[int]:
+        return [_commit(db, some)]
+
+    def note_failure(turn: _Turn, error: Exception) -> list[int]:
+        # If the fault is the database's and not the schedule's, this raises too.
+        return commit([_failed(turn, error, now)])
+
+    return sum(in_halves(turns, commit, Exception, note_failure))
 
 
 def _commit(db: Database, turns: list[_Turn]) -> int:

@@ -23,9 +23,9 @@ from django_moul.store.due import Subjects
 from django_moul.store.insert import Prepared
 from django_moul.store.outcomes import Claim, Suspension
 from django_moul.store.rules import Workers
-from django_moul.store.steps import Upstream
 from django_moul.store.transitions import Change, Row
 from django_moul.store.waits import Answer, Reached
+from django_moul.store.workflows import Upstream
 
 Enqueue = Callable[[list[Prepared]], list[str]]
 

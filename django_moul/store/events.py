@@ -190,8 +190,9 @@ def _unsubscribe(db: Database, ids: Collection[str]) -> None:
 # Pruning
 
 
-def prune(db: Database, before: datetime) -> int:
-    """Delete a batch of the events emitted before this time, and count them."""
+def prune(db: Database, now: datetime) -> int:
+    """Delete a batch of the events that have been kept long enough, and count them."""
+    before = now - timedelta(seconds=conf.settings().keep_events)
     # Ids rise with time, which spares the table an index.
     oldest = db.rows("SELECT id, emitted_at FROM moul_event ORDER BY id LIMIT ?", BATCH)
     expired = [event_id for event_id, at in oldest if db.moment(at) < before]

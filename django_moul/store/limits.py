@@ -4,9 +4,10 @@ import hashlib
 import logging
 import re
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import NamedTuple
 
-from django_moul import conf, validation
+from django_moul import conf, models, validation
 from django_moul.exceptions import InvalidJob
 from django_moul.store.databases import KEYS_PER_LOOKUP, Database, batches
 
@@ -132,3 +133,7 @@ def _windows(db: Database, limits: dict[str, Limit], clock: float) -> dict[str, 
             stranded = "UPDATE moul_rate_use SET ends = ? WHERE gate = ? AND ends > ?"
             db.execute(stranded, clock + period, gate, clock + period)
     return windows
+
+
+def prune(db: Database, now: datetime) -> None:
+    models.RateUse.objects.filter(ends__lt=db.clock()).delete()

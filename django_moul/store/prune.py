@@ -1,4 +1,4 @@
-"""Deleting what has been kept long enough."""
+"""Deleting the jobs that have been kept long enough."""
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
@@ -8,12 +8,9 @@ from typing import Any
 from django.db import IntegrityError
 
 from django_moul import conf
-from django_moul.models import MailPiece, RateUse, Total
-from django_moul.store import actions, events, references, transitions
-from django_moul.store.databases import BATCH, Database, database
+from django_moul.store import actions, references, transitions
+from django_moul.store.databases import BATCH, Database, database, in_halves
 from django_moul.store.references import Column
-
-KEEP_TOTALS = timedelta(days=2)
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _COMPLETED = "moul_job @index(moul_completed) WHERE state = 'completed'"
@@ -58,26 +55,19 @@ class Sweep:
         self._reached = until
 
 
-def prune(keep: Callable[[str], float], sweeps: dict[str, Sweep] | None = None) -> Iterator[int]:
+def prune_jobs(keep: Callable[[str], float], sweeps: dict[str, Sweep]) -> Iterator[int]:
     """Works a batch at each step, and yields how many jobs that deleted.
 
     `keep` gives the seconds for which a worker's completed jobs stay. A caller that prunes again
     and again passes the same `sweeps` each time, at first empty.
     """
-    sweeps = {} if sweeps is None else sweeps
     now = transitions.now()
-    MailPiece.prune(now)
-    RateUse.objects.filter(ends__lt=database().clock()).delete()
-    database().prune()
-    Total.objects.filter(minute__range=(1, (now - KEEP_TOTALS).timestamp() // 60)).delete()
     with database().reading():
         workers = database().distinct("worker", _COMPLETED)
     for worker in workers:
         sweep = sweeps.setdefault(f"completed {worker}", Sweep())
         until = now - timedelta(seconds=keep(worker))
         yield from sweep.advance(partial(_prune_completed, worker), until)
-    while events.prune(database(), now - timedelta(seconds=conf.settings().keep_events)):
-        yield 0
     keep_discarded = conf.settings().keep_discarded
     if keep_discarded < conf.FOR_EVER:
         sweep = sweeps.setdefault("discarded", Sweep())
@@ -130,14 +120,11 @@ def _oldest(
 
 def _delete(db: Database, ids: list[str], state: str, keeping: set[Column]) -> set[str]:
     """A job that stays for a foreign key which only the database knows holds up no other."""
-    try:
-        return _delete_unneeded(db, ids, state, keeping)
-    except IntegrityError:
-        halves = [ids[: len(ids) // 2], ids[len(ids) // 2 :]] if len(ids) > 1 else []
-        return {job_id for half in halves for job_id in _delete(db, half, state, keeping)}
+    delete = partial(_delete_unneeded, db, state=state, keeping=keeping)
+    return set(in_halves(ids, delete, IntegrityError, when_refused=lambda job_id, error: []))
 
 
-def _delete_unneeded(db: Database, ids: list[str], state: str, keeping: set[Column]) -> set[str]:
+def _delete_unneeded(db: Database, ids: list[str], state: str, keeping: set[Column]) -> list[str]:
     db.yield_write_lock()
     with db.transaction():
         rows = transitions.lock(db, ids, "@for_delete")
@@ -156,4 +143,4 @@ def _delete_unneeded(db: Database, ids: list[str], state: str, keeping: set[Colu
             actions.detach(db, rows)
             # Django's delete would follow the project's keys, and call receivers under our lock.
             db.execute("DELETE FROM moul_job WHERE id @in_list", unneeded)
-    return set(unneeded)
+    return unneeded

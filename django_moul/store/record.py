@@ -65,6 +65,13 @@ def record_outcomes(db: Database, outcomes: list[Outcome]) -> None:
         logs.save(db, lines)
 
 
+def record_progress(db: Database, reports: list[tuple[Claim, str | None]]) -> None:
+    locked = transitions.lock(db, [job.id for job, _ in reports], "@skip_locked")
+    ours = {(row.id, row.claim) for row in locked}
+    progress = {job.id: report for job, report in reports if (job.id, job.token) in ours}
+    db.update(progress, progress=progress)
+
+
 def split_by_lock(db: Database, outcomes: list[Outcome]) -> tuple[list[Outcome], list[Outcome]]:
     """The outcomes that can be settled without waiting for a lock, and the others."""
     _, busy = transitions.lock_free(db, {outcome.claim.id for outcome in outcomes})

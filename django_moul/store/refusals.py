@@ -8,12 +8,13 @@ not say reliably whether the data or the database was at fault, so we find out b
 import json
 import logging
 from contextlib import suppress
+from functools import partial
 
 from django.db import Error
 from msgspec.structs import replace
 
 from django_moul.exceptions import InvalidJob
-from django_moul.store.databases import Database
+from django_moul.store.databases import Database, in_halves
 from django_moul.store.failures import MAX_CAUSE_CHARACTERS, Failure
 from django_moul.store.outcomes import Outcome
 from django_moul.store.record import record_outcomes, split_by_lock
@@ -23,37 +24,36 @@ logger = logging.getLogger("django_moul")
 SHORT_MESSAGE = 200  # Characters of an error that the barest form keeps.
 
 
+class _Refused(Exception):
+    """The database works, and will not take these outcomes."""
+
+
 def record_separately(db: Database, outcomes: list[Outcome]) -> list[Outcome]:
     """Record what can be recorded now, and return the rest. Raises if the database is down."""
-    if not outcomes:
-        return []
-    if len(outcomes) == 1:
-        return _record_in_some_form(db, outcomes[0])
-    try:
-        return _record_unlocked(db, outcomes)
-    except Exception:
-        _check_database(db)
-    middle = len(outcomes) // 2
-    return record_separately(db, outcomes[:middle]) + record_separately(db, outcomes[middle:])
+    record = partial(_record_unlocked, db)
+    return in_halves(outcomes, record, _Refused, lambda outcome, _: _in_some_form(db, outcome))
 
 
-def _record_in_some_form(db: Database, outcome: Outcome) -> list[Outcome]:
-    # A deadlock is a refusal too, so the forms that lose nothing are each tried twice.
+def _in_some_form(db: Database, outcome: Outcome) -> list[Outcome]:
+    # A deadlock is a refusal too, so the forms that lose nothing are each tried again.
     escaped = _escaped(outcome)
-    for form in outcome, outcome, escaped, escaped, _bare(outcome):
+    for form in outcome, escaped, escaped, _bare(outcome):
         try:
             return [outcome] if _record_unlocked(db, [form]) else []
-        except Exception as error:
+        except _Refused as error:
             why = " ".join(str(error).split())
-            _check_database(db)
     logger.error("The database refuses the outcome of %s, will retry: %s", outcome.claim.id, why)
     return [outcome]
 
 
 def _record_unlocked(db: Database, outcomes: list[Outcome]) -> list[Outcome]:
-    with db.transaction():
-        free, locked = split_by_lock(db, outcomes)
-        record_outcomes(db, free)
+    try:
+        with db.transaction():
+            free, locked = split_by_lock(db, outcomes)
+            record_outcomes(db, free)
+    except Exception as error:
+        _check_database(db)
+        raise _Refused(error) from error
     return locked
 
 

@@ -1,4 +1,4 @@
-"""What a running job reads and records: steps, progress and upstream outcomes."""
+"""Storing and reading the values of a job's steps."""
 
 from typing import Any, NamedTuple
 
@@ -26,14 +26,6 @@ _INSERT_TOGETHER = {
         step->>2, step->>3
         FROM jsonb_array_elements(CAST(? AS jsonb)) AS step""",
 }
-
-
-class Upstream(NamedTuple):
-    """`state` is "deleted" for a job that was deleted before it completed."""
-
-    id: str
-    state: str
-    result: Any
 
 
 class NewStep(NamedTuple):
@@ -113,25 +105,3 @@ def insert(db: Database, step: NewStep) -> None:
     """Its job must be locked."""
     row = (step.job.id, step.name, db.adapt(transitions.now()), step.value)
     db.insert("moul_step", ("job_id", "name", "finished_at", "value"), [row])
-
-
-def record_progress(db: Database, reports: list[tuple[Claim, str | None]]) -> None:
-    locked = transitions.lock(db, [job.id for job, _ in reports], "@skip_locked")
-    ours = {(row.id, row.claim) for row in locked}
-    progress = {job.id: report for job, report in reports if (job.id, job.token) in ours}
-    db.update(progress, progress=progress)
-
-
-def upstream(db: Database, job: Claim) -> list[Upstream]:
-    rows = db.rows(
-        """SELECT upstream_id, outcome, state, result
-        FROM moul_dependency LEFT JOIN moul_job ON moul_job.id = upstream_id
-        WHERE job_id = ? AND step IS NULL ORDER BY moul_dependency.id""",
-        job.id,
-    )
-    entries = []
-    for job_id, outcome, state, result in rows:
-        if state is None:
-            state = "completed" if outcome == "completed" else "deleted"
-        entries.append(Upstream(job_id, state, result and serialization.loads(result)))
-    return entries

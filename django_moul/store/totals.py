@@ -10,6 +10,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 
 from django.db.models import QuerySet, Sum
 
@@ -19,6 +20,7 @@ from django_moul.store.outcomes import FAILURES, Ending, Outcome
 
 ALL_TIME = 0  # The minute whose rows are never pruned, and hold the totals of every minute.
 RECENT_MINUTES = 15
+KEEP = timedelta(days=2)
 
 _SAVED_AT_ONCE = 200  # Workers, so that one query can name them all.
 
@@ -173,3 +175,7 @@ def percentile(histogram: Mapping[str, int], percent: float) -> float | None:
             return low + (high - low) * rank / histogram[key]
         rank -= histogram[key]
     return None
+
+
+def prune(db: Database, now: datetime) -> None:
+    models.Total.objects.filter(minute__range=(1, (now - KEEP).timestamp() // 60)).delete()

@@ -12,11 +12,13 @@ lock would stall every other, so it leaves out whatever is locked and comes back
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
+from django_moul import serialization
 from django_moul.exceptions import InvalidJob, JobSuperseded, UpstreamDeleted
 from django_moul.store import transitions
 from django_moul.store.databases import BATCH, Database, batches
+from django_moul.store.outcomes import Claim
 from django_moul.store.transitions import Change, Row
 
 TWIN = "twin"  # A unique job that takes the result of another, or runs if that one fails.
@@ -31,6 +33,29 @@ _STALE = (
 )
 _HAS_UPSTREAM = """(SELECT 1 FROM moul_dependency @index(moul_upstream_of)
     WHERE job_id = moul_job.id AND outcome = '{}' LIMIT 1)"""
+
+
+class Upstream(NamedTuple):
+    """`state` is "deleted" for a job that was deleted before it completed."""
+
+    id: str
+    state: str
+    result: Any
+
+
+def upstream(db: Database, job: Claim) -> list[Upstream]:
+    rows = db.rows(
+        """SELECT upstream_id, outcome, state, result
+        FROM moul_dependency LEFT JOIN moul_job ON moul_job.id = upstream_id
+        WHERE job_id = ? AND step IS NULL ORDER BY moul_dependency.id""",
+        job.id,
+    )
+    entries = []
+    for job_id, outcome, state, result in rows:
+        if state is None:
+            state = "completed" if outcome == "completed" else "deleted"
+        entries.append(Upstream(job_id, state, result and serialization.loads(result)))
+    return entries
 
 
 def check_upstream(

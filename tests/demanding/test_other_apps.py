@@ -6,8 +6,8 @@ from django.core.management import call_command
 from django.db import connection
 
 from django_moul import current_job, enqueue_many, worker
+from django_moul.engine.supervisor.chores import prune
 from django_moul.models import Job
-from django_moul.store.prune import prune
 from django_moul.testing import drain
 from tests.app.workers import echo
 

@@ -6,6 +6,7 @@ from django.db.models.signals import post_delete, post_save, pre_delete, pre_sav
 from django.test.utils import CaptureQueriesContext
 
 from django_moul import current_job, enqueue_many, pause, resume, worker
+from django_moul.engine.supervisor import chores
 from django_moul.models import Job, Step
 from django_moul.store import prune as pruning
 from django_moul.testing import drain
@@ -14,7 +15,7 @@ from tests.app.workers import echo
 
 
 def prune(sweeps=None):
-    return sum(pruning.prune(lambda worker: 0, sweeps))
+    return sum(chores.prune(lambda worker: 0, sweeps))
 
 
 def ended(count, state="completed"):

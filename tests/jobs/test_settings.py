@@ -6,8 +6,8 @@ from django.core.management.base import SystemCheckError
 from freezegun import freeze_time
 
 from django_moul import conf, worker
+from django_moul.engine.supervisor.chores import prune
 from django_moul.models import Job
-from django_moul.store.prune import prune
 from django_moul.testing import drain
 from tests.app.workers import aecho, echo, fail
 

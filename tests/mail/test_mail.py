@@ -18,9 +18,9 @@ from django.utils.log import AdminEmailHandler
 from django.utils.safestring import mark_safe
 
 from django_moul import InvalidJob, signals
+from django_moul.engine.supervisor.chores import prune
 from django_moul.mail import EmailBackend, delivery
 from django_moul.models import Job, MailPiece
-from django_moul.store.prune import prune
 from django_moul.testing import drain
 from tests.events import reaches, until
 from tests.mail.api import MAILGUN

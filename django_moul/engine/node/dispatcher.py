@@ -13,6 +13,7 @@ from contextlib import suppress
 from django.db import Error
 
 from django_moul.engine import callbacks
+from django_moul.engine.attempt import Surroundings
 from django_moul.engine.batch import attempt_at
 from django_moul.engine.connections import can_serve_handlers
 from django_moul.engine.cycle import Cycle
@@ -43,10 +44,12 @@ class Dispatcher:
         shared: SharedState,
         fifo: FifoListener | None,
         slots: Slots,
+        surroundings: Surroundings,
     ) -> None:
         self._config = config
         self._shared = shared
         self._slots = slots
+        self._surroundings = surroundings
         self._workers = KnownWorkers(node)
         among = Among.SUSPECTS if config.runs_suspects else Among.OTHERS
         self._cycle = Cycle(node, self._workers, config.queues, among)
@@ -119,8 +122,8 @@ class Dispatcher:
             self.poller.poll_at = 0
 
     def _start(self, claimed: list[Claim]) -> None:
-        now = time.monotonic()
-        attempts = [attempt_at(job, self._workers[job.worker], now) for job in claimed]
+        workers = self._workers
+        attempts = [attempt_at(job, workers[job.worker], self._surroundings) for job in claimed]
         self.recorder.hold(attempts)
         self.fetcher.note_committed(claimed)
         if not self._may_start():  # The commit was slow, and the lease may have ended meanwhile.

@@ -4,6 +4,8 @@ Every job's connections are checked when it ends. But by then the middleware has
 take the job for a success, and the failure would be logged without the tenant.
 """
 
+from collections.abc import Callable
+
 from asgiref.sync import sync_to_async
 
 from django_moul import runtime
@@ -40,9 +42,9 @@ class LeftOpenCheck:
         self._threads.roll_back(self._attempt, self._left_open())
 
 
-def install(threads: OrmThreadPool) -> None:
+def middleware(threads: OrmThreadPool) -> Callable[[Attempt], LeftOpenCheck]:
     def layer(attempt: Attempt) -> LeftOpenCheck:
         return LeftOpenCheck(threads, attempt)
 
     layer.async_safe = True  # type: ignore[attr-defined]
-    Attempt.innermost = [layer]
+    return layer

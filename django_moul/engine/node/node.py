@@ -19,15 +19,16 @@ from django.dispatch import Signal
 
 from django_moul import conf, notify, runtime, signals
 from django_moul.engine import callbacks, processes, subprocesses
+from django_moul.engine.attempt import Surroundings
 from django_moul.engine.node import left_open
 from django_moul.engine.node.dispatcher import Dispatcher
 from django_moul.engine.node.monitor import Monitor
 from django_moul.engine.node.orm_threads import OrmThreadPool
 from django_moul.engine.node.slots import Slots
-from django_moul.engine.node.step_writer import StepWriter
 from django_moul.engine.shared import ENVIRONMENT_KEY, Assignment, SharedFile, is_repeatable
 from django_moul.engine.threads import DatabaseThread, SerialExecutor, protect_this_thread
 from django_moul.jobs import layers
+from django_moul.jobs.step_writer import StepWriter
 from django_moul.models import Node as NodeRow
 from django_moul.notify.fifo import FifoListener
 from django_moul.store.databases import database, disconnect
@@ -82,7 +83,6 @@ class Node:
 
     async def _set_up_loop(self) -> None:
         self._orm_threads = OrmThreadPool()
-        left_open.install(self._orm_threads)
         loop = asyncio.get_running_loop()
         loop.set_default_executor(self._orm_threads.default)
         subprocesses.track(loop)
@@ -116,8 +116,8 @@ class Node:
         self._slots = Slots(
             config.concurrency, group, threads, self._orm_threads, self._file.ledger
         )
-        StepWriter().start()
-        self._dispatcher = Dispatcher(name, config, self._shared, fifo, self._slots)
+        surroundings = Surroundings([left_open.middleware(self._orm_threads)], StepWriter())
+        self._dispatcher = Dispatcher(name, config, self._shared, fifo, self._slots, surroundings)
         self._monitor = Monitor(self._assignment, self._shared, self._slots, self._dispatcher)
         self._dispatcher_thread = DatabaseThread("moul-dispatcher")
         self._shared.is_quiet = False

@@ -19,7 +19,8 @@ from django_moul.engine.connections.caches import CacheLender
 from django_moul.engine.connections.threads import NodeConnections, ThreadConnections
 from django_moul.engine.subprocesses import ending_forks
 from django_moul.engine.threads import SerialExecutor
-from django_moul.jobs.context import CURRENT, RunningJob
+from django_moul.jobs.context import CURRENT
+from django_moul.jobs.running_job import RunningJob
 from django_moul.runtime import protect_from_cancel
 from django_moul.store.outcomes import Ending, Outcome
 

@@ -10,10 +10,10 @@ from django_moul.engine.cycle import Cycle
 from django_moul.engine.node.completion_log import CompletionLog
 from django_moul.engine.node.prefetch import HORIZON_SECONDS, Prefetch
 from django_moul.engine.node.slots import Slots
-from django_moul.store import logs, nodes, steps
+from django_moul.store import logs, nodes
 from django_moul.store.databases import Database
 from django_moul.store.outcomes import Ending, Outcome, for_each_job, members
-from django_moul.store.record import record_outcomes
+from django_moul.store.record import record_outcomes, record_progress
 from django_moul.store.refusals import record_separately
 from django_moul.store.totals import Totals
 
@@ -35,7 +35,9 @@ class Recorder:
         self._set_aside: list[Attempt] = []  # Finished, but locked by someone or refused.
 
     def hold(self, attempts: list[Attempt]) -> None:
+        now = time.monotonic()
         for attempt in attempts:
+            attempt.claimed_at = now
             attempt.cell = self.free_cells.pop()
         self.held.update(attempts)
         self.starting += [a for a in attempts if a.claim.reports_start]
@@ -95,7 +97,7 @@ class Recorder:
             attempt.stored_progress = report
         if reports:
             with db.transaction():
-                steps.record_progress(db, [(a.claim, a.progress_json) for a in reports])
+                record_progress(db, [(a.claim, a.progress_json) for a in reports])
         _save_logs(db, slow)
 
     def save_totals(self, db: Database) -> None:

@@ -1,11 +1,15 @@
 """Enqueueing scheduled jobs and deleting old ones. Both may run the project's code."""
 
 import time
+from collections.abc import Callable, Iterator
 
 from django_moul import conf, runtime
+from django_moul.engine import features
 from django_moul.engine.threads import DatabaseThread
 from django_moul.jobs import periodic, registry
-from django_moul.store.prune import Sweep, prune
+from django_moul.store import transitions
+from django_moul.store.databases import database
+from django_moul.store.prune import Sweep, prune_jobs
 
 TICK_SECONDS = 1  # Another process may store a schedule at any time.
 PRUNE_SECONDS = 60
@@ -18,13 +22,21 @@ async def tick(thread: DatabaseThread) -> None:
     await runtime.sleep(min(next_tick - time.time(), TICK_SECONDS))
 
 
-async def prune_jobs(thread: DatabaseThread) -> None:
+async def prune_all(thread: DatabaseThread) -> None:
     """Each batch is a call of its own, so that schedules can tick in between."""
     batches = prune(_keep, _sweeps)
     while await thread.call(lambda db: next(batches, None)) is not None:
         pass
     shortest_keep = await thread.call(lambda db: min(map(_keep, ["", *registry.workers])))
     await runtime.sleep(min(PRUNE_SECONDS, max(1, shortest_keep)))
+
+
+def prune(keep: Callable[[str], float], sweeps: dict[str, Sweep] | None = None) -> Iterator[int]:
+    """Works a batch at each step, and yields how many jobs that deleted."""
+    for pruner in features.PRUNERS:
+        while pruner(database(), transitions.now()):
+            yield 0
+    yield from prune_jobs(keep, {} if sweeps is None else sweeps)
 
 
 def _keep(name: str) -> float:

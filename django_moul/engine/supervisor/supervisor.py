@@ -108,7 +108,7 @@ class Supervisor:
     async def _run_loops(self, group: runtime.TaskGroup) -> None:
         urgently = dataclasses.replace(RETRY, maximum=timing().retry_renewal_within)
         group.spawn_loop(self._heartbeat.renew, no_wait=True, retry=urgently)
-        for chore in chores.tick, chores.prune_jobs:
+        for chore in chores.tick, chores.prune_all:
             group.spawn_loop(partial(chore, self._chores_thread), no_wait=True, retry=RETRY)
         if self._config.burst:
             await self._unless(self._is_stopping, self._rescue_before_burst)

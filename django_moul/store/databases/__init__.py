@@ -9,7 +9,14 @@ from typing import Any
 from django.db import connections
 
 from django_moul import models
-from django_moul.store.databases.base import BATCH, KEYS_PER_LOOKUP, Database, Sql, batches
+from django_moul.store.databases.base import (
+    BATCH,
+    KEYS_PER_LOOKUP,
+    Database,
+    Sql,
+    batches,
+    in_halves,
+)
 from django_moul.store.databases.sqlite import aliases as sqlite_aliases
 
 __all__ = [
@@ -22,6 +29,7 @@ __all__ = [
     "database",
     "dedicated",
     "disconnect",
+    "in_halves",
     "set_up",
 ]
 

@@ -16,6 +16,7 @@ from django_moul import compat, notify
 from django_moul.store.databases import tokens
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 BATCH = 1000  # Rows that one transaction changes, so that none holds locks for long.
 # For a longer list MySQL trusts its statistics, in which one key, NULL, fills the table.
@@ -40,6 +41,26 @@ def batches(items: Iterable[T], size: int = BATCH) -> Iterator[list[T]]:
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
+
+
+def in_halves(
+    items: list[T],
+    act: Callable[[list[T]], list[R]],
+    refusal: type[Exception],
+    when_refused: Callable[[T, Exception], list[R]],
+) -> list[R]:
+    """Act on all the items together, so that one which the database refuses holds up no other.
+
+    After a refusal each half is tried by itself, until the item at fault stands alone.
+    """
+    try:
+        return act(items) if items else []
+    except refusal as error:
+        if len(items) == 1:
+            return when_refused(items[0], error)
+    middle = len(items) // 2
+    halves = items[:middle], items[middle:]
+    return [result for half in halves for result in in_halves(half, act, refusal, when_refused)]
 
 
 class Database:

@@ -16,7 +16,6 @@ from queue import SimpleQueue
 from django.db import Error, IntegrityError
 
 from django_moul.exceptions import ClaimLost, InvalidJob, JobCancelled
-from django_moul.jobs import step_log
 from django_moul.store import steps, waits
 from django_moul.store.databases import Database, database, dedicated
 from django_moul.store.outcomes import Suspension
@@ -41,11 +40,8 @@ class StepWriter:
     def __init__(self) -> None:
         self._requests: SimpleQueue[_Request] = SimpleQueue()
         self._pid = os.getpid()
-
-    def start(self) -> None:
+        self._is_possible = True
         threading.Thread(target=self._serve, name="moul-steps", daemon=True).start()
-        step_log.shared_writer = self.store
-        step_log.shared_decider = self.decide
 
     def store(self, step: steps.NewStep) -> bool:
         """Call this from any thread. False means that the step is declined."""
@@ -57,7 +53,8 @@ class StepWriter:
 
     def _hand_over(self, work: steps.NewStep | waits.Decider) -> _Request:
         request = _Request(work)
-        if os.getpid() == self._pid:  # A handler's forked child has no copy of our thread.
+        # A handler's forked child has no copy of our thread.
+        if self._is_possible and os.getpid() == self._pid:
             self._requests.put(request)
             request.done.acquire()
         return request
@@ -72,11 +69,8 @@ class StepWriter:
     def _serve_on_one_connection(self, batch: list[_Request]) -> None:
         db = _connect()
         try:
-            is_possible = steps.can_record_together(db)
-            if not is_possible:
-                step_log.shared_writer = None
-                step_log.shared_decider = None
-            while is_possible:
+            self._is_possible = steps.can_record_together(db)
+            while self._is_possible:
                 more = min(self._requests.qsize(), MAX_BATCH)
                 batch += [self._requests.get() for _ in range(more)]
                 with suppress(IntegrityError):
