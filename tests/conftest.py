@@ -5,9 +5,7 @@ import pytest
 from django.db import connection
 from hypothesis import settings as hypothesis_settings
 
-from django_moul import notify
-from django_moul.jobs import registry
-from django_moul.store.databases import database
+from tests.internals import database, notify, registry
 from tests.processes import Site
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -22,20 +22,20 @@ from django.utils import timezone
 
 from django_moul import current_job, enqueue
 from django_moul.backend import framework
-from django_moul.backend.framework import (
-    InvalidTask,
-    TaskResultDoesNotExist,
-    base,
-    signals,
-    task_backends,
-)
 from django_moul.exceptions import DuplicateWorker, JobCancelled, UnknownWorker, WorkerDied
-from django_moul.jobs import registry
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests.app.models import Counter
 from tests.app.workers import echo
 from tests.events import happened, record, until
+from tests.internals import (
+    InvalidTask,
+    TaskResultDoesNotExist,
+    base,
+    registry,
+    signals,
+    task_backends,
+)
 
 task = base.task
 

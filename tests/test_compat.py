@@ -12,9 +12,8 @@ from django.db.models import functions
 from django.db.utils import ConnectionHandler
 from django.test.utils import CaptureQueriesContext
 
-from django_moul import compat, patches
-from django_moul.store.databases.sqlite import aliases, driver
 from tests.app.models import Counter
+from tests.internals import aliases, compat, driver, patches
 
 
 @pytest.mark.on("sqlite")

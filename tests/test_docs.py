@@ -6,7 +6,7 @@ from unittest import TestCase, defaultTestLoader
 
 import pytest
 
-from django_moul.jobs import periodic, registry
+from tests.internals import periodic, registry
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from django_moul.masking import MASK, Masker, declare_task, is_secret
+from tests.internals import MASK, Masker, declare_task, is_secret
 
 SECRET_NAMES = """password new_password1 passWord PASSWD pw pwd pin client_secret token tokens
     access_tokens input_token csrfmiddlewaretoken apiKey APIKey X-Api-Key apikey key Authorization

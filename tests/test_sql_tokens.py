@@ -1,8 +1,7 @@
 import pytest
 
-from django_moul.store.databases import database
-from django_moul.store.databases.tokens import translate
 from tests.app.workers import echo
+from tests.internals import database, translate
 
 SPELLINGS = {"index": "USING {}", "in_list": "= ANY(?)", "by_id": "{}", "by_id(a)": "a BY KEY"}
 

@@ -9,11 +9,11 @@ from django.utils import timezone, translation
 from freezegun import freeze_time
 
 from django_moul import InvalidJob, current_job, emit, enqueue_many, worker
-from django_moul.backend.framework import base
 from django_moul.models import Job
 from django_moul.testing import assert_enqueued, drain
 from tests.app.models import Counter
 from tests.app.workers import echo, fail
+from tests.internals import base
 
 pytestmark = pytest.mark.django_db
 

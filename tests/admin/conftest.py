@@ -2,8 +2,8 @@ import pytest
 from django.contrib.auth.models import Permission, User
 
 from django_moul import periodic
-from django_moul.jobs.periodic import schedules
 from tests.app.workers import echo
+from tests.internals import schedules
 
 
 @pytest.fixture

@@ -18,15 +18,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from django_moul import Limit, Snooze, current_job, enqueue_many, pause, resume, status, worker
 from django_moul.admin import sections
 from django_moul.models import Job, Node, Total
-from django_moul.store import stats
-from django_moul.store.databases import database
-from django_moul.store.outcomes import Claim, Ending, Outcome
-from django_moul.store.totals import ALL_TIME, Totals
 from django_moul.testing import drain
 from tests.admin.jobs import bury
 from tests.admin.pages import DEAD_LETTERS, JOBS, OVERVIEW, listed, url_of, words
 from tests.app.workers import echo, fail, hold
 from tests.events import happened, reaches, until
+from tests.internals import ALL_TIME, Claim, Ending, Outcome, Totals, database, stats
 
 QUEUES = ["default", "mail"]
 

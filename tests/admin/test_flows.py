@@ -8,15 +8,14 @@ import pytest
 from django.core.management import call_command
 
 from django_moul import current_job, emit, enqueue_many, worker
-from django_moul.jobs import context
 from django_moul.models import Event, Job
-from django_moul.store import graph
 from django_moul.testing import drain
 from tests.admin.jobs import states
 from tests.admin.pages import JOBS, form_with, url_of, words
 from tests.api.conftest import KEY
 from tests.app.workers import echo, fail
 from tests.flow import scripts
+from tests.internals import context, graph
 
 
 @worker

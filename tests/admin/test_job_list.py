@@ -9,11 +9,11 @@ from django.db import connection
 from django_moul import enqueue_many, worker
 from django_moul.admin import listing
 from django_moul.models import Job
-from django_moul.store import actions, browse
 from django_moul.testing import drain
 from tests.admin.jobs import bury, flaky, states
 from tests.admin.pages import JOBS, all_pages, bulk, listed, url_of, words
 from tests.app.workers import echo, fail
+from tests.internals import actions, browse
 
 
 @worker

@@ -9,10 +9,10 @@ from django.core.management import CommandError, call_command
 from django.test import Client
 
 from django_moul import current_job, worker
-from django_moul.backend.framework import base
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests.admin.pages import DEAD_LETTERS, JOBS, OVERVIEW, url_of
+from tests.internals import base
 
 SECRET = "swordfish"
 

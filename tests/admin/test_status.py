@@ -5,10 +5,10 @@ from freezegun import freeze_time
 
 from django_moul import pause, status
 from django_moul.models import Job
-from django_moul.store.stats import dead_letters
 from tests.admin.jobs import bury
 from tests.app.workers import echo, fail, hold
 from tests.events import reaches, record, until
+from tests.internals import dead_letters
 
 
 def test_status_counts_each_state_and_names_the_pauses(db):

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from django_moul import urls
 from tests.api.conftest import KEY
 from tests.api.test_jobs import dead
 from tests.app.workers import echo
+from tests.internals import urls
 
 DESCRIPTION = Path(__file__).parents[2] / "docs" / "openapi.yaml"
 

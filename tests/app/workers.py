@@ -4,8 +4,8 @@ import asyncio
 import time
 
 from django_moul import current_job, worker
-from django_moul.jobs.periodic import schedules
 from tests.events import happened, record
+from tests.internals import schedules
 
 schedules.clear()  # The shop's would add jobs to whichever test was running at the tick.
 

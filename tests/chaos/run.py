@@ -11,13 +11,12 @@ from django.core.management import call_command
 from django.db import OperationalError, connection, transaction
 from tqdm import tqdm
 
-from django_moul import notify
 from django_moul.models import Job
-from django_moul.store.databases import database
 from tests.chaos import features, load
 from tests.chaos.audit import Audit
 from tests.chaos.faults import KINDS, Fault, Host, crash_database
 from tests.events import until
+from tests.internals import database, notify
 from tests.processes import Site
 from tests.servers import Proxy
 

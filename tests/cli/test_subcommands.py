@@ -9,11 +9,11 @@ from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
 
 from django_moul import enqueue_many
-from django_moul.management.commands.moul_worker import SUBCOMMANDS, Command
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests.admin.jobs import flaky
 from tests.app.workers import echo, fail
+from tests.internals import SUBCOMMANDS, Command
 
 pytestmark = pytest.mark.django_db
 

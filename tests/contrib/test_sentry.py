@@ -7,12 +7,12 @@ import pytest
 from django.db import transaction
 
 from django_moul import Snooze, enqueue_many, worker
-from django_moul.backend.framework import base
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests import sentry
 from tests.app.workers import echo, hold
 from tests.events import happened, reaches, record, until
+from tests.internals import base
 
 # Built here, so that the source lines which Sentry sends do not hold them.
 PASSWORD = "hunter" + "22222"

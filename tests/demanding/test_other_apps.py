@@ -6,10 +6,10 @@ from django.core.management import call_command
 from django.db import connection
 
 from django_moul import current_job, enqueue_many, worker
-from django_moul.engine.supervisor.chores import prune
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests.app.workers import echo
+from tests.internals import prune
 
 CACHED = {"INSTALLED_APPS": ["cachalot", "django_moul"], "ROOT_URLCONF": None, "MIDDLEWARE": []}
 ADVICE = "CACHALOT_UNCACHABLE_APPS = ['django_moul']"

@@ -10,15 +10,11 @@ import pytest
 from django.db import transaction
 
 from django_moul import Limit, current_job, worker
-from django_moul.engine.cycle import Cycle
 from django_moul.models import Job, Node
-from django_moul.store.databases import database
-from django_moul.store.failures import Failure
-from django_moul.store.outcomes import Ending, Outcome
-from django_moul.store.record import record_outcomes
 from tests.app.workers import ahold, echo, hold
 from tests.engine.support import SHORT_LEASE, exceptions, outlast_leases, write_lock
 from tests.events import happened, reaches, record, until
+from tests.internals import Cycle, Ending, Failure, Outcome, database, record_outcomes
 from tests.processes import is_alive
 
 

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from django_moul import enqueue_many, worker
-from django_moul.engine.node import crowding
 from tests.engine.support import all_complete
 from tests.events import happened, record
+from tests.internals import crowding
 
 if os.environ.get("ALWAYS_CROWDED"):  # A busy test machine never gives a node a whole core.
     crowding.WAITING_CORES = crowding.SPARE_CORES = crowding.CROWDED_CORES = 0

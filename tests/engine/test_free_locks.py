@@ -9,14 +9,12 @@ import pydantic
 import pytest
 
 from django_moul import Limit, current_job, enqueue_many, signals, worker
-from django_moul.jobs import registry
-from django_moul.masking import Masker
 from django_moul.models import Job
-from django_moul.store.databases import batches
 from django_moul.testing import drain
 from tests.app.workers import echo
 from tests.engine.locks import try_the_locks
 from tests.events import happened, record, until
+from tests.internals import Masker, batches, registry
 
 
 @dataclass

@@ -8,10 +8,10 @@ from django.db import transaction
 
 from django_moul import InvalidJob, current_job, worker
 from django_moul.models import LogLine
-from django_moul.store import logs
 from django_moul.testing import drain
 from tests.app.models import Counter
 from tests.events import happened, reaches, record, until
+from tests.internals import logs
 
 logger = logging.getLogger("shop.orders")
 

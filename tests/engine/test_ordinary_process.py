@@ -13,13 +13,13 @@ from queue import Queue
 import pytest
 from django.db import connection
 
-from django_moul import notify, worker
+from django_moul import worker
 from django_moul.models import DeadNode, Job
-from django_moul.notify import fifo, folders
 from tests.app.models import Counter
 from tests.app.workers import aecho, ahold, echo, fail, hold
 from tests.engine.support import exceptions
 from tests.events import happened, reaches, record, until
+from tests.internals import fifo, folders, notify
 from tests.processes import is_alive, without_posix
 
 

@@ -1,8 +1,6 @@
 import pytest
 
-from django_moul.engine.node.crowding import Crowding
-from django_moul.engine.node.prefetch import Prefetch
-from django_moul.store.outcomes import Ending, Outcome
+from tests.internals import Crowding, Ending, Outcome, Prefetch
 
 
 def after(run_seconds, claims=20):

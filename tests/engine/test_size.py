@@ -11,16 +11,22 @@ from django.db import connection, connections
 from django.utils import timezone
 
 from django_moul import Limit, enqueue_many, worker
-from django_moul.engine.cycle import Cycle
-from django_moul.engine.supervisor.chores import prune
 from django_moul.models import Job, Step
-from django_moul.store import due, nodes
-from django_moul.store.databases import BATCH, database, dedicated
-from django_moul.store.failures import Failure
-from django_moul.store.outcomes import Ending, Outcome
-from django_moul.store.record import record_outcomes
 from tests.engine.support import all_complete
 from tests.events import reaches, until
+from tests.internals import (
+    BATCH,
+    Cycle,
+    Ending,
+    Failure,
+    Outcome,
+    database,
+    dedicated,
+    due,
+    nodes,
+    prune,
+    record_outcomes,
+)
 
 ROWS = int(os.environ.get("MOUL_TEST_ROWS", 5000))
 

@@ -10,11 +10,11 @@ from django.db.backends.signals import connection_created
 
 from django_moul import enqueue_many, worker
 from django_moul.models import Job, Total
-from django_moul.store.databases.sqlite.checkpoint import LONG_LOG_BYTES
 from tests.app.models import Counter
 from tests.app.workers import echo
 from tests.engine.support import all_complete, count
 from tests.events import happened, reaches, record, until
+from tests.internals import LONG_LOG_BYTES
 
 pytestmark = pytest.mark.on("sqlite")
 

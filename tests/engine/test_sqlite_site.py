@@ -16,11 +16,11 @@ from django.test import Client
 from django.urls import path
 
 from django_moul import enqueue_many, worker
-from django_moul.store.databases.sqlite import aliases
 from tests.app.models import Counter
 from tests.app.workers import echo
 from tests.engine.support import all_complete
 from tests.events import happened, record, until
+from tests.internals import aliases
 
 pytestmark = [pytest.mark.on("sqlite"), pytest.mark.urls(__name__)]
 

@@ -8,10 +8,10 @@ import pytest
 from django.db import connection, transaction
 
 from django_moul import worker
-from django_moul.store.databases.sqlite.write_lock import Turns
 from tests.app.models import Counter
 from tests.engine.support import count
 from tests.events import happened, record
+from tests.internals import Turns
 
 pytestmark = pytest.mark.on("sqlite")
 

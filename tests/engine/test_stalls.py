@@ -13,11 +13,12 @@ from django.db import connection
 from django.db.models import F
 from django.dispatch import receiver
 
-from django_moul import enqueue_many, notify, periodic, signals, worker
+from django_moul import enqueue_many, periodic, signals, worker
 from django_moul.models import Job, Node
 from tests.app.workers import echo, hold
 from tests.engine.support import SHORT_LEASE, all_complete, exceptions, outlast_leases
 from tests.events import happened, reaches, record, until
+from tests.internals import notify
 
 HERE = {"IMPORTS": [__name__]}
 

@@ -11,12 +11,12 @@ import pytest
 from django.db import connection, transaction
 from django.utils import timezone
 
-from django_moul import enqueue_many, notify, worker
+from django_moul import enqueue_many, worker
 from django_moul.models import Job, Node
-from django_moul.store.databases import database
 from tests.app.workers import aecho, ahold, echo, fail, hold
 from tests.engine.support import SHORT_LEASE, exceptions, outlast_leases, write_lock
 from tests.events import happened, reaches, record, until
+from tests.internals import database, notify
 from tests.processes import is_alive
 
 hoard = []

@@ -1,7 +1,6 @@
 import pytest
 
-from django_moul import timing
-from django_moul.engine.node.poller import NOTIFIED_POLL_SECONDS
+from tests.internals import NOTIFIED_POLL_SECONDS, timing
 
 
 @pytest.mark.parametrize("lease", [1, 2, 30, 3600])

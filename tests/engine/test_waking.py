@@ -8,13 +8,11 @@ import pytest
 from django.db import transaction
 
 from django_moul import enqueue_many
-from django_moul.engine.node import poller
 from django_moul.models import Job
-from django_moul.notify import fifo, folders
-from django_moul.store.databases import database
 from tests.app.workers import ahold, echo
 from tests.engine.support import all_complete
 from tests.events import happened, reaches, record, until
+from tests.internals import database, fifo, folders, poller
 
 if os.environ.get("NEVER_POLL"):
     poller.POLL_SECONDS = poller.NOTIFIED_POLL_SECONDS = 3600

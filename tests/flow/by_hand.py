@@ -2,15 +2,18 @@
 
 from functools import lru_cache
 
-from django_moul.engine.cycle import Cycle
-from django_moul.engine.supervisor.chores import prune
-from django_moul.jobs import registry
 from django_moul.models import Job
-from django_moul.store import due
-from django_moul.store.databases import database
-from django_moul.store.failures import Failure
-from django_moul.store.outcomes import Ending, Outcome
-from django_moul.store.record import record_outcomes
+from tests.internals import (
+    Cycle,
+    Ending,
+    Failure,
+    Outcome,
+    database,
+    due,
+    prune,
+    record_outcomes,
+    registry,
+)
 
 
 @lru_cache(maxsize=8)

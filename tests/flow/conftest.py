@@ -3,8 +3,7 @@ import time
 import pytest
 from freezegun import freeze_time
 
-from django_moul.jobs.periodic import schedules
-from django_moul.store.databases import Database
+from tests.internals import Database, schedules
 
 
 @pytest.fixture

@@ -22,15 +22,12 @@ from django_moul import (
     worker,
 )
 from django_moul.exceptions import DuplicateWorker
-from django_moul.jobs import registry
 from django_moul.models import Job, RateUse, Recheck
-from django_moul.store.clock import bring_back_rechecks
-from django_moul.store.databases import database
-from django_moul.store.outcomes import members
 from django_moul.testing import drain
 from tests.app.models import Counter
 from tests.app.workers import echo
 from tests.flow import by_hand
+from tests.internals import bring_back_rechecks, database, members, registry
 
 pytestmark = pytest.mark.django_db
 

@@ -5,13 +5,13 @@ import pytest
 from django_moul import Debounce, InvalidJob, current_job, emit, enqueue_many, worker
 from django_moul.exceptions import Suspended
 from django_moul.models import Job
-from django_moul.store.outcomes import Ending
 from django_moul.testing import drain
 from tests.app.workers import echo, fail
 from tests.events import happened, record
 from tests.flow import by_hand
 from tests.flow.by_hand import prune_all, states
 from tests.flow.scripts import ascripted, deploy, fresh, prepare, start
+from tests.internals import Ending
 
 later = echo.using(delay=100)
 

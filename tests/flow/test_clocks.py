@@ -8,10 +8,9 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from django_moul import Limit, enqueue_many, periodic, worker
-from django_moul.jobs.periodic import schedules, tick
 from django_moul.models import Job, Recheck
-from django_moul.store.databases import Database
 from django_moul.testing import drain
+from tests.internals import Database, schedules, tick
 
 
 @worker

@@ -7,14 +7,12 @@ from django.db import transaction
 
 from django_moul import Debounce, InvalidJob, current_job, enqueue_many, worker
 from django_moul.models import Job
-from django_moul.store.databases import database
-from django_moul.store.insert import Batch
-from django_moul.store.outcomes import Ending
 from django_moul.testing import drain
 from tests.events import happened, record
 from tests.flow import by_hand
 from tests.flow.test_fairness import tenancy, tenant
 from tests.flow.test_unique import elsewhere, overlapping
+from tests.internals import Batch, Ending, database
 
 
 @worker(unique=Debounce(5, key="{doc}", at_most=60))

@@ -9,7 +9,6 @@ from django.db import transaction
 from django.utils import timezone
 
 from django_moul import InvalidJob, aemit, current_job, emit, enqueue_many, worker
-from django_moul.jobs.periodic import tick
 from django_moul.models import Event, Job, Subscription
 from django_moul.testing import drain
 from tests.app.workers import echo
@@ -17,6 +16,7 @@ from tests.events import reaches, until
 from tests.flow import by_hand
 from tests.flow.by_hand import states
 from tests.flow.scripts import fresh, start
+from tests.internals import tick
 
 DAY = timedelta(days=1)
 

@@ -6,12 +6,12 @@ import pytest
 
 from django_moul import InvalidJob, Limit, enqueue_many, worker
 from django_moul.models import Job
-from django_moul.store.outcomes import Ending
 from django_moul.testing import drain
 from tests.app.workers import echo
 from tests.events import happened, reaches, record, until
 from tests.flow import by_hand
 from tests.flow.by_hand import states
+from tests.internals import Ending
 
 
 @worker(limit=Limit(running=1, key="{account}"))

@@ -12,13 +12,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from hypothesis.stateful import run_state_machine_as_test as run
 
 from django_moul import Debounce, unschedule, worker
-from django_moul.engine.supervisor.process import ExitReport
-from django_moul.engine.supervisor.rescuer import release_jobs_of
-from django_moul.jobs.periodic import tick
 from django_moul.models import Job, Schedule
-from django_moul.store.databases import database
-from django_moul.store.outcomes import Ending
 from tests.flow import by_hand
+from tests.internals import Ending, ExitReport, database, release_jobs_of, tick
 
 BACKOFF = 5
 PERIOD = 3

@@ -6,12 +6,11 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from django_moul import InvalidJob, periodic, worker
-from django_moul.jobs import schedule_actions
-from django_moul.jobs.periodic import schedules, tick
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests.events import happened, record, until
 from tests.flow.by_hand import prune_all
+from tests.internals import schedule_actions, schedules, tick
 
 pytestmark = pytest.mark.usefixtures("own_schedules")
 

@@ -11,9 +11,9 @@ import pytest
 
 from django_moul import Limit, pause, resume, worker
 from django_moul.models import Job, Recheck
-from django_moul.store.outcomes import Ending
 from django_moul.testing import drain
 from tests.flow import by_hand
+from tests.internals import Ending
 
 QUEUES = ["default", "other"]
 ENDINGS = [*[Ending.COMPLETED] * 4, Ending.FAILED, Ending.DISCARDED, Ending.UNSTARTED]

@@ -15,13 +15,13 @@ from django.utils.safestring import mark_safe
 from django_moul import Discard, InvalidJob, Snooze, current_job, enqueue_many, worker
 from django_moul.exceptions import ClaimLost
 from django_moul.models import Job, Step
-from django_moul.store.outcomes import Ending
 from django_moul.testing import drain
 from tests.app.models import Counter
 from tests.app.workers import echo
 from tests.events import happened, reaches, record, until
 from tests.flow import by_hand
 from tests.flow.by_hand import states
+from tests.internals import Ending
 
 scripts = []
 

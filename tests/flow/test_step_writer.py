@@ -8,12 +8,10 @@ from django.test.utils import CaptureQueriesContext
 
 from django_moul import current_job, emit, enqueue_many, worker
 from django_moul.models import Job, Step
-from django_moul.store import steps
-from django_moul.store.databases import database
-from django_moul.store.outcomes import Ending
 from tests.app.workers import echo
 from tests.events import happened, record
 from tests.flow import by_hand
+from tests.internals import Ending, database, steps
 
 AWKWARD = "tab\t 'quote\" \\u0041 %s ? é😀"
 

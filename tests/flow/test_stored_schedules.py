@@ -9,12 +9,11 @@ from asgiref.sync import async_to_sync
 from django.db import transaction
 
 from django_moul import InvalidJob, aunschedule, unschedule, worker
-from django_moul.jobs import registry, schedule_actions
-from django_moul.jobs.periodic import tick
 from django_moul.models import Job, Schedule
 from django_moul.testing import drain
 from tests.events import happened, record, until
 from tests.flow.test_fairness import tenancy, tenant
+from tests.internals import registry, schedule_actions, tick
 
 pytestmark = pytest.mark.usefixtures("own_schedules")
 

@@ -10,10 +10,10 @@ from django.db import connection
 from django.test import Client
 
 from django_moul import worker
-from django_moul.engine import job_logging
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests.events import happened, record
+from tests.internals import job_logging
 
 WATCHED = {"DJANGO_SETTINGS_MODULE": "tests.host.watched_settings"}
 

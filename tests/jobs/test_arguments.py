@@ -21,9 +21,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from django_moul import InvalidJob, Limit, Worker, current_job, enqueue, worker
-from django_moul.jobs import registry
 from django_moul.models import Job
 from django_moul.testing import drain
+from tests.internals import registry
 
 pytestmark = pytest.mark.django_db
 

@@ -14,10 +14,9 @@ from django.core.mail import send_mail
 from django.db import Error, connection, transaction
 
 from django_moul import worker
-from django_moul.store.failures import Failure
-from django_moul.store.stats import dead_letters
 from django_moul.testing import drain
 from tests.app.models import Counter
+from tests.internals import Failure, dead_letters
 from tests.mail.conftest import smtp as smtp
 
 chance = random.Random(1)

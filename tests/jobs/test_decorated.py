@@ -8,9 +8,9 @@ from asgiref.sync import sync_to_async
 from django.db import transaction
 
 from django_moul import Debounce, InvalidJob, Limit, enqueue, worker
-from django_moul.jobs import registry
 from django_moul.models import Job
 from django_moul.testing import drain
+from tests.internals import registry
 
 pytestmark = pytest.mark.django_db
 

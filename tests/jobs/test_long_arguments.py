@@ -7,11 +7,9 @@ from django.db.migrations.loader import MigrationLoader
 from django.db.models import F
 
 from django_moul import Debounce, DuplicateJob, enqueue_many, worker
-from django_moul.engine.cycle import Cycle
-from django_moul.engine.supervisor.chores import prune
 from django_moul.models import Job, LongArguments
-from django_moul.store.databases import database
 from django_moul.testing import drain
+from tests.internals import Cycle, database, prune
 
 TEXT = "é" * 50_000
 

@@ -6,12 +6,11 @@ from django.db.models.signals import post_delete, post_save, pre_delete, pre_sav
 from django.test.utils import CaptureQueriesContext
 
 from django_moul import current_job, enqueue_many, pause, resume, worker
-from django_moul.engine.supervisor import chores
 from django_moul.models import Job, Step
-from django_moul.store import prune as pruning
 from django_moul.testing import drain
 from tests.app.models import Bookmark, Folder, Mention, Note, Receipt
 from tests.app.workers import echo
+from tests.internals import chores, pruning
 
 
 def prune(sweeps=None):

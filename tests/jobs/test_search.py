@@ -11,10 +11,10 @@ from django.test import Client
 from django_moul import enqueue_many, worker
 from django_moul.exceptions import InvalidJob
 from django_moul.models import Job
-from django_moul.store import browse
 from django_moul.testing import drain
 from tests.admin.pages import JOBS, listed
 from tests.app.workers import fail
+from tests.internals import browse
 
 pytestmark = pytest.mark.django_db
 

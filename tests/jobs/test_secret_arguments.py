@@ -9,11 +9,10 @@ from django.core.management import call_command
 from django.db import connection, transaction
 
 from django_moul import InvalidJob, current_job, worker
-from django_moul.backend.framework import base
-from django_moul.masking import MASK
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests.events import happened, record
+from tests.internals import MASK, base
 
 pytestmark = pytest.mark.django_db
 

@@ -5,11 +5,11 @@ from django.core.management import call_command
 from django.core.management.base import SystemCheckError
 from freezegun import freeze_time
 
-from django_moul import conf, worker
-from django_moul.engine.supervisor.chores import prune
+from django_moul import worker
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests.app.workers import aecho, echo, fail
+from tests.internals import conf, prune
 
 pytestmark = pytest.mark.django_db
 

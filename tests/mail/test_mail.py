@@ -18,11 +18,11 @@ from django.utils.log import AdminEmailHandler
 from django.utils.safestring import mark_safe
 
 from django_moul import InvalidJob, signals
-from django_moul.engine.supervisor.chores import prune
 from django_moul.mail import EmailBackend, delivery
 from django_moul.models import Job, MailPiece
 from django_moul.testing import drain
 from tests.events import reaches, until
+from tests.internals import prune
 from tests.mail.api import MAILGUN
 from tests.mail.conftest import BACKEND, mail_settings
 

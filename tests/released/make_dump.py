@@ -23,11 +23,9 @@ def fill():
     # Django has to be set up before these can be imported.
     from django_moul import emit, pause
     from django_moul.mail import EmailBackend
-    from django_moul.store import steps
-    from django_moul.store.databases import database
-    from django_moul.store.outcomes import Ending
     from django_moul.testing import drain
     from tests.flow import by_hand
+    from tests.internals import Ending, database, steps
     from tests.released import flows, workers
 
     flows.logged.using(id="completed").enqueue()

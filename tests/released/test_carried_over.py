@@ -8,9 +8,9 @@ from django.db import connection
 from django.db.migrations.loader import MigrationLoader
 
 from django_moul import periodic, worker
-from django_moul.jobs.periodic import schedules, tick
 from django_moul.models import Job, Recheck, Schedule
 from tests.events import happened, record
+from tests.internals import schedules, tick
 
 RELEASED_ID = "68a51296e056c3529acb63772e041fec"  # What 0.1.0 called the first schedule below.
 DEADLINE = datetime(2040, 1, 1, tzinfo=UTC)
