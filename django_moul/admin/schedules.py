@@ -36,7 +36,9 @@ class ScheduleAdmin(ReadOnlyAdmin):
             if row:
                 return self._form(request, row, _as_typed(row))
         search = request.GET.get("q", "").strip()
-        page = Paginator(schedule_actions.stored(search), PER_PAGE).get_page(request.GET.get("p"))
+        page = Paginator(schedule_actions.stored_rows(search), PER_PAGE).get_page(
+            request.GET.get("p")
+        )
         declared = schedule_actions.declared(search)
         rows = [*declared, *page] if page.number == 1 else list(page)
         return self.render(

@@ -24,7 +24,7 @@ _NOT_SHOWN = ("id", "declared", "status", "when")
 def listing(request: Request) -> Response:
     checks = {"scope": check_scope, "name": stored_schedules.CHECKS["name"]}
     given = parsers.query(request, checks | {"page": parsers.count})
-    rows = schedule_actions.stored().filter(scope=_scope(request, given.get("scope")))
+    rows = schedule_actions.stored_rows().filter(scope=_scope(request, given.get("scope")))
     if "name" in given:
         rows = rows.filter(name=given["name"])
     page = given.get("page", 1)

@@ -62,7 +62,7 @@ def declared(search: str = "") -> list[Schedule]:
     return [row for row in rows if search.lower() in row.worker.lower()]
 
 
-def stored(search: str = "") -> QuerySet[Schedule]:
+def stored_rows(search: str = "") -> QuerySet[Schedule]:
     """In order of name. A search looks in the name, the worker and the scope."""
     rows = Schedule.objects.order_by("name", "scope")
     if not search:

@@ -137,8 +137,8 @@ def list_schedules(command: BaseCommand, given: Namespace) -> None:
 
 def _stored_schedules(search: str) -> Iterator[Schedule]:
     """Read a batch at a time. `iterator()` needs a server-side cursor, which PgBouncer loses."""
-    for ids in batches(schedule_actions.stored(search).values_list("pk", flat=True)):
-        yield from schedule_actions.stored().filter(pk__in=ids)
+    for ids in batches(schedule_actions.stored_rows(search).values_list("pk", flat=True)):
+        yield from schedule_actions.stored_rows().filter(pk__in=ids)
 
 
 def _schedule_line(entry: Entry) -> tuple[str, ...]:

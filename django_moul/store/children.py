@@ -92,18 +92,18 @@ def _enqueue(
     return total
 
 
-def _refuse_cycle(db: Database, parent: str, after: set[str]) -> None:
+def _refuse_cycle(db: Database, parent: str, upstream: set[str]) -> None:
     """A child must not come after its parent, or after any job that the parent is holding up."""
-    if parent in after:
+    if parent in upstream:
         raise InvalidJob("A child cannot come after its parent, which waits for it.", "after")
-    if not after:
+    if not upstream:
         return
     seen = {parent}
     held_up = {parent}
     while held_up:
         held_up = {id for ids in batches(held_up) for id in db.column(_HELD_UP, ids)} - seen
         seen |= held_up
-        if stuck := held_up & after:
+        if stuck := held_up & upstream:
             message = f"A child cannot come after {min(stuck)!r}, which waits for its parent."
             raise InvalidJob(message, "after")
 
