@@ -3,7 +3,7 @@
 import time
 
 from django_moul import Limit, current_job, worker
-from django_moul.jobs.periodic import schedules
+from django_moul.schedules.periodic import schedules
 
 RATE = 100
 NAP_SECONDS = 24 * 3600

@@ -18,8 +18,8 @@ from tests.servers import fresh_database
 os.environ["DJANGO_SETTINGS_MODULE"] = "benchmarks.site_settings"
 django.setup()
 
-from django_moul.jobs.periodic import schedules  # noqa: E402
-from django_moul.store.databases import database  # noqa: E402
+from django_moul.db import database  # noqa: E402
+from django_moul.schedules.periodic import schedules  # noqa: E402
 
 schedules.clear()
 

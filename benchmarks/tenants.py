@@ -18,10 +18,10 @@ from django.db import transaction
 
 from benchmarks.tenant_jobs import fair, plain
 from django_moul import enqueue_many
+from django_moul.db import database
 from django_moul.engine.cycle import Cycle
 from django_moul.jobs import registry
 from django_moul.models import Job, Node, Schedule
-from django_moul.store.databases import database
 
 IDLE_SECONDS = 2
 SLOTS = 10

@@ -48,38 +48,38 @@ __all__ = [
 _HOMES = {
     "BatchItem": "jobs.batching",
     "Debounce": "jobs.keys",
-    "Event": "jobs.events",
-    "Limit": "store.limits",
+    "Event": "flows.emitting",
+    "Limit": "rules.limits",
     "Worker": "jobs.worker",
-    "aemit": "jobs.events",
+    "aemit": "flows.emitting",
     "aenqueue": "jobs.worker",
-    "aunschedule": "jobs.stored_schedules",
+    "aunschedule": "schedules.stored",
     "current_job": "jobs.context",
-    "emit": "jobs.events",
+    "emit": "flows.emitting",
     "enqueue": "jobs.worker",
     "enqueue_many": "jobs.enqueue",
-    "pause": "store.pauses",
-    "periodic": "jobs.periodic",
-    "resume": "store.pauses",
-    "status": "store.stats",
-    "unschedule": "jobs.stored_schedules",
+    "pause": "rules.pauses",
+    "periodic": "schedules.periodic",
+    "resume": "rules.pauses",
+    "status": "operate.stats",
+    "unschedule": "schedules.stored",
     "with_worker": "embedded.web",
     "worker": "jobs.worker",
 }
 
 if TYPE_CHECKING:
     from django_moul.embedded.web import with_worker
+    from django_moul.flows.emitting import Event, aemit, emit
     from django_moul.jobs.batching import BatchItem
     from django_moul.jobs.context import current_job
     from django_moul.jobs.enqueue import enqueue_many
-    from django_moul.jobs.events import Event, aemit, emit
     from django_moul.jobs.keys import Debounce
-    from django_moul.jobs.periodic import periodic
-    from django_moul.jobs.stored_schedules import aunschedule, unschedule
     from django_moul.jobs.worker import Worker, aenqueue, enqueue, worker
-    from django_moul.store.limits import Limit
-    from django_moul.store.pauses import pause, resume
-    from django_moul.store.stats import status
+    from django_moul.operate.stats import status
+    from django_moul.rules.limits import Limit
+    from django_moul.rules.pauses import pause, resume
+    from django_moul.schedules.periodic import periodic
+    from django_moul.schedules.stored import aunschedule, unschedule
 else:
 
     def __getattr__(name: str) -> object:

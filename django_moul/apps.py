@@ -10,8 +10,8 @@ from django.db.backends.signals import connection_created
 from django.utils.module_loading import autodiscover_modules, import_string
 
 from django_moul import conf
-from django_moul.store.databases import set_up
-from django_moul.store.databases.sqlite import aliases
+from django_moul.db import set_up
+from django_moul.db.sqlite import aliases
 
 
 class MoulConfig(AppConfig):

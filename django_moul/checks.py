@@ -15,12 +15,12 @@ from django.db import DatabaseError, connections
 from django.utils.module_loading import import_string
 
 from django_moul import conf, validation
+from django_moul.db import VENDORS, database
+from django_moul.db.sqlite.checkpoint import has_wal_reset_bug
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs import registry
 from django_moul.jobs.worker import CONFIGURABLE
 from django_moul.models import alias
-from django_moul.store.databases import VENDORS, database
-from django_moul.store.databases.sqlite.checkpoint import has_wal_reset_bug
 
 _STALE = "Workers write to them in ways that a cache does not see, so it would give old answers."
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from django_moul import serialization
+from django_moul.core.transitions import UNSTARTED
 from django_moul.engine.drain import drain
 from django_moul.jobs.worker import Worker, resolve
 from django_moul.models import Job
-from django_moul.store.transitions import UNSTARTED
 
 __all__ = ["assert_enqueued", "drain"]
 

@@ -16,7 +16,7 @@ from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 
 from django_moul.models import Job
-from django_moul.store import submissions
+from django_moul.operate import submissions
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]

@@ -12,10 +12,11 @@ from django.http import HttpRequest, HttpResponse
 
 from django_moul.admin import base, display
 from django_moul.admin.base import ModelAdmin, ReadOnlyAdmin, Report
+from django_moul.core import transitions
+from django_moul.core.transitions import FINISHED, Row
+from django_moul.db import batches, database
 from django_moul.models import Dependency, Job
-from django_moul.store import actions, references, submissions, transitions
-from django_moul.store.databases import batches, database
-from django_moul.store.transitions import FINISHED, Row
+from django_moul.operate import actions, references, submissions
 
 MAX_LISTED = 20
 

@@ -9,9 +9,10 @@ from django.http import HttpRequest, HttpResponse
 
 from django_moul.admin import bulk, display
 from django_moul.admin.base import ReadOnlyAdmin
-from django_moul.store import pauses, stats
-from django_moul.store.databases import database
-from django_moul.store.filters import NOWHERE, Filters
+from django_moul.db import database
+from django_moul.operate import stats
+from django_moul.operate.filters import NOWHERE, Filters
+from django_moul.rules import pauses
 
 MAX_GROUPS = 100
 

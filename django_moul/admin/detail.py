@@ -7,10 +7,12 @@ from typing import Any
 from django.db.models import Q, QuerySet
 
 from django_moul.admin import bulk, display, flows, graph
+from django_moul.core import logs
 from django_moul.masking import Masker
 from django_moul.models import Dependency, Job, LogLine, Pause
-from django_moul.store import batches, logs, masked, timeline
-from django_moul.store.timeline import Entry
+from django_moul.operate import masked, timeline
+from django_moul.operate.timeline import Entry
+from django_moul.rules import batches
 
 MAX_SHOWN = 50  # Of its steps, and of each kind of relative.
 MAX_BLOCKERS = 5

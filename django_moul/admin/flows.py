@@ -10,12 +10,12 @@ from django import forms
 from django_moul import masking, serialization
 from django_moul.admin import display
 from django_moul.admin.base import Report
-from django_moul.jobs.events import emit_in
+from django_moul.core.transitions import Row
+from django_moul.flows.emitting import emit_in
 from django_moul.masking import Masker
 from django_moul.models import Job
-from django_moul.store import actions, masked, timeline
-from django_moul.store.timeline import Entry
-from django_moul.store.transitions import Row
+from django_moul.operate import actions, masked, timeline
+from django_moul.operate.timeline import Entry
 
 MOVED_ON: Report = (False, "Nothing was done: the job is no longer in that wait.")
 

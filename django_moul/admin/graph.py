@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from django_moul.admin import display
 from django_moul.masking import Masker
 from django_moul.models import Job
-from django_moul.store import graph
-from django_moul.store.graph import Crowd, Link
+from django_moul.operate import graph
+from django_moul.operate.graph import Crowd, Link
 
 MAX_BOXES_IN_A_ROW = 4  # A wider row has a box for each worker, or failing that one for them all.
 

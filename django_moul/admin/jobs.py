@@ -16,7 +16,7 @@ from django_moul.admin import base, bulk, detail, display, flows, listing
 from django_moul.admin.base import ReadOnlyAdmin, Report
 from django_moul.exceptions import InvalidJob, JobExecuting
 from django_moul.models import Job
-from django_moul.store import filters, search
+from django_moul.operate import filters, search
 
 
 class JobAdmin(ReadOnlyAdmin):

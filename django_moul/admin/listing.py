@@ -10,11 +10,12 @@ from django.http import QueryDict
 
 from django_moul import validation
 from django_moul.admin import display, flows
+from django_moul.core import totals
 from django_moul.jobs import registry
 from django_moul.models import Job, Total
-from django_moul.store import browse, filters, masked, search, totals
-from django_moul.store.browse import Position
-from django_moul.store.filters import Filters
+from django_moul.operate import browse, filters, masked, search
+from django_moul.operate.browse import Position
+from django_moul.operate.filters import Filters
 
 PER_PAGE = 50
 COUNT_TO = 1000  # Past so many matches, the page says only that there are more.

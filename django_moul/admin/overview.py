@@ -12,10 +12,11 @@ from django.http import HttpRequest, HttpResponse
 from django_moul.admin import display, schedules
 from django_moul.admin.base import ReadOnlyAdmin, Report, is_refresh
 from django_moul.admin.sections import Sections
+from django_moul.core import totals
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs import registry
 from django_moul.models import Schedule, Total
-from django_moul.store import pauses, totals
+from django_moul.rules import pauses
 
 BARS = 60
 CHART_HEIGHT = 100  # In the SVG's own units, as is the next.

@@ -11,9 +11,9 @@ from django.http import HttpRequest, HttpResponse
 from django_moul.admin import display
 from django_moul.admin.base import ReadOnlyAdmin, Report
 from django_moul.exceptions import InvalidJob
-from django_moul.jobs import schedule_actions, stored_schedules
-from django_moul.jobs.schedule_actions import Entry
 from django_moul.models import Schedule
+from django_moul.schedules import actions, stored
+from django_moul.schedules.actions import Entry
 
 PER_PAGE = 50
 ON_OVERVIEW = 10  # Of each kind.
@@ -36,10 +36,8 @@ class ScheduleAdmin(ReadOnlyAdmin):
             if row:
                 return self._form(request, row, _as_typed(row))
         search = request.GET.get("q", "").strip()
-        page = Paginator(schedule_actions.stored_rows(search), PER_PAGE).get_page(
-            request.GET.get("p")
-        )
-        declared = schedule_actions.declared(search)
+        page = Paginator(actions.stored_rows(search), PER_PAGE).get_page(request.GET.get("p"))
+        declared = actions.declared(search)
         rows = [*declared, *page] if page.number == 1 else list(page)
         return self.render(
             request,
@@ -48,7 +46,7 @@ class ScheduleAdmin(ReadOnlyAdmin):
             search=search,
             page=page,
             total=len(declared) + page.paginator.count,
-            schedules=[_shown(entry) for entry in schedule_actions.entries(rows)],
+            schedules=[_shown(entry) for entry in actions.entries(rows)],
         )
 
     def _form(
@@ -64,7 +62,7 @@ class ScheduleAdmin(ReadOnlyAdmin):
         action = request.POST.get("action", "")
         if action not in _ACTIONS:
             raise BadRequest("Unknown action.")
-        row = schedule_actions.find(request.POST.get("schedule", ""))
+        row = actions.find(request.POST.get("schedule", ""))
         if not row:
             return self.perform(request, "a schedule that has gone", lambda: _GONE)
         if action in ("retime", "delete") and row.origin != "stored":
@@ -83,8 +81,8 @@ class ScheduleAdmin(ReadOnlyAdmin):
 def first_few() -> list[dict[str, Any]]:
     """For the overview: declared schedules, and then the stored ones that run next."""
     soonest = Schedule.objects.filter(next_tick__gt=0).order_by("next_tick")
-    rows = [*schedule_actions.declared()[:ON_OVERVIEW], *soonest[:ON_OVERVIEW]]
-    return [_shown(entry) for entry in schedule_actions.entries(rows)]
+    rows = [*actions.declared()[:ON_OVERVIEW], *soonest[:ON_OVERVIEW]]
+    return [_shown(entry) for entry in actions.entries(rows)]
 
 
 def _shown(entry: Entry) -> dict[str, Any]:
@@ -109,38 +107,38 @@ def _timing(typed: dict[str, str]) -> dict[str, Any]:
             timing[name] = timing[name] and float(timing[name])
         except ValueError:
             raise InvalidJob(f"{name} must be a number of seconds.", name) from None
-    stored_schedules.parse_timing(**timing)
+    stored.parse_timing(**timing)
     return timing
 
 
 def _run(row: Schedule) -> Report:
     try:
-        return True, f"Enqueued {row.worker} as {schedule_actions.run_now(row).id}."
+        return True, f"Enqueued {row.worker} as {actions.run_now(row).id}."
     except InvalidJob as error:
-        why = schedule_actions.masker_of(row.worker, row.args).text(str(error))
+        why = actions.masker_of(row.worker, row.args).text(str(error))
         return False, f"Nothing was run. {why}"
 
 
 def _pause(row: Schedule) -> Report:
-    if schedule_actions.set_enabled(row, False):
+    if actions.set_enabled(row, False):
         return True, f"Paused the schedule {row.name}."
     return False, f"The schedule {row.name} was paused already."
 
 
 def _resume(row: Schedule) -> Report:
-    if schedule_actions.set_enabled(row, True):
+    if actions.set_enabled(row, True):
         return True, f"Resumed the schedule {row.name}. Ticks that it missed are not made up."
     return False, f"The schedule {row.name} was not paused."
 
 
 def _retime(row: Schedule, timing: dict[str, Any]) -> Report:
-    if schedule_actions.retime(row, **timing):
+    if actions.retime(row, **timing):
         return True, f"Changed the timing of the schedule {row.name}."
     return _GONE
 
 
 def _delete(row: Schedule) -> Report:
-    if stored_schedules.remove(row.name, row.scope):
+    if stored.remove(row.name, row.scope):
         return True, f"Deleted the schedule {row.name}."
     return _GONE
 

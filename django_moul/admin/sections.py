@@ -12,9 +12,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from urllib.parse import urlencode
 
 from django_moul.admin import display
-from django_moul.store import stats, totals
-from django_moul.store.filters import NOWHERE
-from django_moul.store.totals import Attempts, Histogram, QueueAndWorker
+from django_moul.core import totals
+from django_moul.core.totals import Attempts, Histogram, QueueAndWorker
+from django_moul.operate import stats
+from django_moul.operate.filters import NOWHERE
 
 MAX_ROWS = 30
 MAX_FAILING = 10

@@ -13,9 +13,10 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from django_moul.core import totals
+from django_moul.core.totals import ALL_TIME
 from django_moul.models import Total
-from django_moul.store import stats, totals
-from django_moul.store.totals import ALL_TIME
+from django_moul.operate import stats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -16,9 +16,9 @@ from django_moul import options, serialization, validation
 from django_moul.api.renderers import Refusal
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs import registry
+from django_moul.jobs.insert import Prepared
 from django_moul.jobs.worker import Worker
-from django_moul.store.browse import Position
-from django_moul.store.insert import Prepared
+from django_moul.operate.browse import Position
 
 MAX_BODY = 10 * 2**20
 MAX_JOBS = 1000

@@ -11,7 +11,7 @@ from rest_framework.request import Request
 
 from django_moul import conf, validation
 from django_moul.models import Job
-from django_moul.store import references
+from django_moul.operate import references
 
 HEADER = "X-Admin-Key"
 

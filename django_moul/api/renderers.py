@@ -14,7 +14,7 @@ from django_moul.api import permissions
 from django_moul.exceptions import DuplicateJob, InvalidJob, JobExecuting
 from django_moul.masking import Masker
 from django_moul.models import Job
-from django_moul.store import masked, timeline
+from django_moul.operate import masked, timeline
 
 TIMES = (
     "inserted_at",

@@ -12,9 +12,9 @@ from rest_framework.response import Response
 
 from django_moul import validation
 from django_moul.api import parsers, permissions
-from django_moul.jobs import schedule_actions, stored_schedules
 from django_moul.jobs.layers import check_scope, current_scope
 from django_moul.models import Schedule
+from django_moul.schedules import actions, stored
 
 PER_PAGE = 100
 
@@ -22,9 +22,9 @@ _NOT_SHOWN = ("id", "declared", "status", "when")
 
 
 def listing(request: Request) -> Response:
-    checks = {"scope": check_scope, "name": stored_schedules.CHECKS["name"]}
+    checks = {"scope": check_scope, "name": stored.CHECKS["name"]}
     given = parsers.query(request, checks | {"page": parsers.count})
-    rows = schedule_actions.stored_rows().filter(scope=_scope(request, given.get("scope")))
+    rows = actions.stored_rows().filter(scope=_scope(request, given.get("scope")))
     if "name" in given:
         rows = rows.filter(name=given["name"])
     page = given.get("page", 1)
@@ -39,14 +39,14 @@ def store(request: Request) -> Response:
     allow = partial(permissions.check_may_enqueue, request)
     worker, given = parsers.schedule(parsers.body(request) or "", allow)
     scope = _scope(request, given.pop("scope", None))
-    row = stored_schedules.store(worker, given.pop("name", ""), scope, given)
+    row = stored.store(worker, given.pop("name", ""), scope, given)
     return Response(_rendered(request, [row])[0])
 
 
 def delete(request: Request) -> Response:
-    given = parsers.query(request, {"scope": check_scope, "name": stored_schedules.CHECKS["name"]})
+    given = parsers.query(request, {"scope": check_scope, "name": stored.CHECKS["name"]})
     name = given.get("name", "")
-    if not stored_schedules.remove(name, _scope(request, given.get("scope"))):
+    if not stored.remove(name, _scope(request, given.get("scope"))):
         raise NotFound(f"No stored schedule is named {name!r}.")
     return Response(status=204)
 
@@ -60,7 +60,7 @@ def _scope(request: Request, given: object) -> str:
 
 def _rendered(request: Request, rows: list[Schedule]) -> list[dict[str, Any]]:
     items = []
-    for entry in schedule_actions.entries(rows):
+    for entry in actions.entries(rows):
         shown = entry if permissions.has_key(request) else entry.masked()
         item = {name: value for name, value in asdict(shown).items() if name not in _NOT_SHOWN}
         item["enabled"] = entry.status == "enabled"

@@ -19,13 +19,13 @@ from django_moul import options, validation
 from django_moul.api import parsers, permissions, renderers, schedules
 from django_moul.api.renderers import Refusal
 from django_moul.exceptions import InvalidJob
+from django_moul.flows.emitting import emit_in
 from django_moul.jobs.enqueue import enqueue_many, enqueue_one
-from django_moul.jobs.events import emit_in
 from django_moul.jobs.layers import current_scope
 from django_moul.models import Job
-from django_moul.store import browse, filters, search
-from django_moul.store.browse import Position
-from django_moul.store.filters import Filters
+from django_moul.operate import browse, filters, search
+from django_moul.operate.browse import Position
+from django_moul.operate.filters import Filters
 
 PER_PAGE = 30
 MAX_PER_PAGE = 500

@@ -12,7 +12,7 @@ from django_moul import masking, serialization
 from django_moul.backend.framework import base
 from django_moul.exceptions import CannotRun
 from django_moul.fields import as_django_time
-from django_moul.jobs.running_job import RunningJob
+from django_moul.flows.running_job import RunningJob
 from django_moul.models import Job
 
 Task: TypeAlias = "base.Task[..., Any]"

@@ -19,7 +19,7 @@ from django_moul.backend.framework import (
 )
 from django_moul.backend.results import Result, Status, Task
 from django_moul.engine import drain
-from django_moul.engine.attempt import Attempt
+from django_moul.engine.attempt.attempt import Attempt
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs import keys, registry
 from django_moul.jobs.context import current_job

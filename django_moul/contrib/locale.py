@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 from django.utils import timezone, translation
 
 if TYPE_CHECKING:
-    from django_moul.jobs.running_job import RunningJob
+    from django_moul.flows.running_job import RunningJob
 
 
 class _Locale:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
+from django_moul.core.failures import Failure
 from django_moul.masking import Masker
-from django_moul.store.failures import Failure
 
 if TYPE_CHECKING:
-    from django_moul.engine.attempt import Attempt
+    from django_moul.engine.attempt.attempt import Attempt
     from django_moul.jobs.layers import Sending
 
 # The key of a job's meta that holds the trace. Its "_" keeps unique jobs merging across traces.

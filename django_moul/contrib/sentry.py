@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any
 from asgiref.sync import sync_to_async
 
 from django_moul import conf, reporting, runtime, serialization, signals
+from django_moul.core.outcomes import Claim
 from django_moul.exceptions import JobInterrupted
 from django_moul.masking import MASK, Masker
-from django_moul.store.outcomes import Claim
 
 if TYPE_CHECKING:
-    from django_moul.engine.attempt import Attempt
+    from django_moul.engine.attempt.attempt import Attempt
     from django_moul.jobs.layers import Sending
     from django_moul.models import Job
 

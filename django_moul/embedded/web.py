@@ -20,9 +20,9 @@ import psutil
 from django.conf import settings
 from django.core import mail
 
+from django_moul.db import database
+from django_moul.db.notify import folders
 from django_moul.engine.processes import IS_POSIX, Child
-from django_moul.notify import folders
-from django_moul.store.databases import database
 
 logger = logging.getLogger("django_moul")
 

@@ -7,12 +7,13 @@ report back. They differ only in when they take each, and in where the claimed j
 import time
 from collections.abc import Collection
 
+from django_moul.core import due, transitions
+from django_moul.core.claim import Claimed, claim
+from django_moul.core.outcomes import Claim, Outcome, new_token
+from django_moul.core.rules import Among, Request, Workers
+from django_moul.db import Database
 from django_moul.engine import features
-from django_moul.store import due, suspects, transitions
-from django_moul.store.claim import Claimed, claim
-from django_moul.store.databases import Database
-from django_moul.store.outcomes import Claim, Outcome, new_token
-from django_moul.store.rules import Among, Request, Workers
+from django_moul.rules import suspects
 
 LOCKED_SECONDS = 0.05  # The pause before another try at due jobs that someone has locked.
 

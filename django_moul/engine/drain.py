@@ -10,22 +10,24 @@ from typing import Any
 from asgiref.sync import async_to_sync
 
 from django_moul import validation
-from django_moul.engine import job_logging, outer_transaction, subprocesses
-from django_moul.engine.attempt import Attempt, Surroundings
-from django_moul.engine.batch import BatchAttempt
+from django_moul.core.outcomes import Ending, Outcome, for_each_job, members
+from django_moul.core.record import record_outcomes
+from django_moul.db import Database, database
+from django_moul.engine import outer_transaction, time_travel
+from django_moul.engine.attempt import job_logging, subprocesses
+from django_moul.engine.attempt.attempt import Attempt, Surroundings
+from django_moul.engine.attempt.batch import BatchAttempt
+from django_moul.engine.attempt.executor import aexecute, execute
 from django_moul.engine.cycle import Cycle
-from django_moul.engine.executor import aexecute, execute
 from django_moul.engine.node.known_workers import NotLookedFor
 from django_moul.exceptions import Discard
-from django_moul.jobs import registry, ticks
-from django_moul.jobs.running_job import transaction_depths
+from django_moul.flows.running_job import transaction_depths
+from django_moul.jobs import registry
 from django_moul.jobs.worker import Worker
 from django_moul.models import Dependency
 from django_moul.options import Duration
-from django_moul.store import batches, clock, time_travel
-from django_moul.store.databases import Database, database
-from django_moul.store.outcomes import Ending, Outcome, for_each_job, members
-from django_moul.store.record import record_outcomes
+from django_moul.rules import batches
+from django_moul.schedules import clock, ticks
 
 NODE = "drain"
 

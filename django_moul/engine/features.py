@@ -3,23 +3,13 @@
 from collections.abc import Callable
 from datetime import datetime
 
+from django_moul.core import totals
+from django_moul.core.due import Recheck
+from django_moul.core.rules import Rule
+from django_moul.db import Database
+from django_moul.flows import children, events, steps
 from django_moul.models import MailPiece
-from django_moul.store import (
-    batches,
-    children,
-    events,
-    expiry,
-    fairness,
-    gates,
-    limits,
-    pauses,
-    steps,
-    totals,
-    unique,
-)
-from django_moul.store.databases import Database
-from django_moul.store.due import Recheck
-from django_moul.store.rules import Rule
+from django_moul.rules import batches, expiry, fairness, gates, limits, pauses, unique
 
 RULES: list[type[Rule]] = [
     expiry.Expiry,

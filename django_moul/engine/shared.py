@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import IO, Any, NamedTuple, Self
 
-from django_moul.store.outcomes import Claim, Ending, Outcome
+from django_moul.core.outcomes import Claim, Ending, Outcome
 
 # In a node's environment, this holds the file's descriptor or, if it has one, its name.
 ENVIRONMENT_KEY = "DJANGO_MOUL_NODE"

@@ -11,7 +11,7 @@ from typing import TypeVar
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from django_moul import compat
-from django_moul.store.databases import Database, database
+from django_moul.db import Database, database
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ import msgspec
 from asgiref.sync import iscoroutinefunction
 
 from django_moul import conf, serialization, validation
+from django_moul.core.outcomes import Claim
 from django_moul.exceptions import DuplicateWorker, InvalidJob
 from django_moul.jobs import keys, registry
 from django_moul.options import Duration
-from django_moul.store.outcomes import Claim
 from django_moul.validation import signature
 
 if TYPE_CHECKING:

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 from asgiref.sync import sync_to_async
 
 from django_moul import serialization
+from django_moul.core.failures import storable
+from django_moul.core.outcomes import Claim, members
+from django_moul.db import database
 from django_moul.exceptions import InvalidJob
 from django_moul.masking import Masker
-from django_moul.store import workflows
-from django_moul.store.databases import database
-from django_moul.store.failures import storable
-from django_moul.store.outcomes import Claim, members
+from django_moul.rules import after
 
 if TYPE_CHECKING:
-    from django_moul.jobs.running_job import RunningJob
+    from django_moul.flows.running_job import RunningJob
 
 MAX_PROGRESS_MESSAGE = 500  # Characters.
 
@@ -96,11 +96,11 @@ class PlainJob:
         text = text and storable(text, MAX_PROGRESS_MESSAGE, self.masker)
         self.reported = (_number(done), None if total is None else _number(total), text)
 
-    def upstream(self) -> list[workflows.Upstream]:
+    def upstream(self) -> list[after.Upstream]:
         """The id, state and result of each job in `after`, in that order."""
-        return workflows.upstream(database(), self.claim)
+        return after.upstream(database(), self.claim)
 
-    async def aupstream(self) -> list[workflows.Upstream]:
+    async def aupstream(self) -> list[after.Upstream]:
         return await sync_to_async(self.upstream)()
 
 

@@ -8,12 +8,12 @@ from itertools import chain, islice
 from django.db import DatabaseError
 
 from django_moul import conf, models, signals
+from django_moul.db import BATCH, Database, database, schema
 from django_moul.exceptions import DuplicateJob, InvalidJob
 from django_moul.jobs import after_default
+from django_moul.jobs.insert import Batch, Prepared
 from django_moul.jobs.layers import Unfinished, finished, traced, tracers
-from django_moul.store import schema, workflows
-from django_moul.store.databases import BATCH, Database, database
-from django_moul.store.insert import Batch, Prepared
+from django_moul.rules import after
 
 BATCH_BYTES = 8 * 2**20  # Arguments held in memory before they are written.
 
@@ -158,7 +158,7 @@ class _Deferred:
     def _check_ids(self, pending: set[str]) -> None:
         """`pending` holds the ids of the jobs that this transaction has already enqueued."""
         for batch in self.batches:
-            workflows.check_upstream(self.db, batch.ids, batch.dependencies, pending)
+            after.check_upstream(self.db, batch.ids, batch.dependencies, pending)
             taken = batch.taken_id() or min(pending.intersection(batch.ids), default=None)
             if taken:
                 raise DuplicateJob(f"A job with the id {taken!r} exists.")

@@ -13,9 +13,9 @@ import msgspec
 from django_moul import serialization, validation
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs.arguments import POSITIONAL, Arguments
+from django_moul.jobs.insert import Template
 from django_moul.options import Duration
-from django_moul.store.insert import Template
-from django_moul.store.limits import Limit, digest
+from django_moul.rules.limits import Limit, digest
 from django_moul.validation import signature
 
 DEFAULT_PERIODS = 10  # `at_most`, unless it is given.

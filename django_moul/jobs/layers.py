@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from django_moul import conf, serialization, validation
 from django_moul.contrib import sentry
-from django_moul.store.insert import Prepared, Template
+from django_moul.jobs.insert import Prepared, Template
 
 
 def in_force() -> list[Callable[[Any], Any]]:

@@ -13,16 +13,17 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_asy
 
 from django_moul import conf, masking, models, options, serialization, validation
 from django_moul.exceptions import InvalidJob
-from django_moul.jobs import keys, layers, registry, stored_schedules
+from django_moul.jobs import keys, layers, registry
 from django_moul.jobs.arguments import Arguments, arguments_of
 from django_moul.jobs.batching import Batching, BatchOptions, Handler
 from django_moul.jobs.enqueue import enqueue_one
+from django_moul.jobs.insert import Prepared, Template
 from django_moul.jobs.keys import Debounce
-from django_moul.jobs.stored_schedules import ScheduleOptions
 from django_moul.options import JobOptions, WorkerOptions
-from django_moul.store import fairness
-from django_moul.store.insert import Prepared, Template
-from django_moul.store.limits import Limit
+from django_moul.rules import fairness
+from django_moul.rules.limits import Limit
+from django_moul.schedules import stored
+from django_moul.schedules.stored import ScheduleOptions
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -272,7 +273,7 @@ class Worker(Generic[P, R]):
 
         It takes the options of `@periodic`, and is stored in the caller's transaction.
         """
-        return stored_schedules.store(self, name, layers.current_scope(), given)
+        return stored.store(self, name, layers.current_scope(), given)
 
     async def aschedule(self, name: str, **given: Unpack[ScheduleOptions]) -> "models.Schedule":
         return await sync_to_async(self.schedule)(name, **given)

@@ -15,12 +15,12 @@ from django.core.mail.backends.base import BaseEmailBackend
 from django.db import InterfaceError, OperationalError, connections
 
 from django_moul import reporting
+from django_moul.db import database
 from django_moul.jobs import after_default
 from django_moul.jobs.enqueue import drain_if_eager, enqueue_within
+from django_moul.jobs.insert import Prepared
 from django_moul.jobs.layers import is_on_event_loop, traced
 from django_moul.mail import delivery, storage
-from django_moul.store.databases import database
-from django_moul.store.insert import Prepared
 
 SHOWN_RECIPIENTS = 10  # In the job's arguments.
 # These send what `message()` renders. A backend for an HTTP API reads the attributes instead.

@@ -5,13 +5,13 @@ from argparse import Namespace
 from django.core.management.base import BaseCommand, CommandError
 
 from django_moul import validation
+from django_moul.core.transitions import FINISHED
+from django_moul.db import batches
 from django_moul.jobs import registry
 from django_moul.management.terminal import counted, progress
 from django_moul.models import Job, JobQuerySet, Pause
-from django_moul.store import pauses
-from django_moul.store.actions import apply_where, is_backing_off
-from django_moul.store.databases import batches
-from django_moul.store.transitions import FINISHED
+from django_moul.operate.actions import apply_where, is_backing_off
+from django_moul.rules import pauses
 
 
 def selected(given: Namespace) -> JobQuerySet:

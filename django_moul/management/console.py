@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from django_moul.engine import job_logging
+from django_moul.core.failures import MAX_MESSAGE, MAX_TRACEBACK, Failure, truncate_and_escape
+from django_moul.engine.attempt import job_logging
 from django_moul.engine.throttle import Throttle
 from django_moul.jobs.context import CURRENT
 from django_moul.management.terminal import printable
 from django_moul.masking import Masker
-from django_moul.store.failures import MAX_MESSAGE, MAX_TRACEBACK, Failure, truncate_and_escape
 
 logger = logging.getLogger("django_moul")
 

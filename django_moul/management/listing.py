@@ -10,14 +10,14 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from django_moul import validation
+from django_moul.db import batches
 from django_moul.management.actions import note_retrying, selected
 from django_moul.management.terminal import causes_table, counted, table
 from django_moul.masking import Masker
 from django_moul.models import Job, JobQuerySet
-from django_moul.store import browse, filters, masked, search, stats
-from django_moul.store.browse import Position
-from django_moul.store.databases import batches
-from django_moul.store.masked import Summary
+from django_moul.operate import browse, filters, masked, search, stats
+from django_moul.operate.browse import Position
+from django_moul.operate.masked import Summary
 
 DEFAULT_LIMIT = 50
 JOBS_READ_AT_ONCE = 200  # Each may be long.

@@ -12,13 +12,13 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
 
-from django_moul.jobs import schedule_actions
-from django_moul.jobs.schedule_actions import Entry
+from django_moul.core.nodes import live
+from django_moul.db import batches, database
 from django_moul.management.terminal import causes_table, counted, span, table
 from django_moul.models import Job, Schedule
-from django_moul.store import masked, stats
-from django_moul.store.databases import batches, database
-from django_moul.store.nodes import live
+from django_moul.operate import masked, stats
+from django_moul.schedules import actions
+from django_moul.schedules.actions import Entry
 
 MAX_EXAMPLES = 50  # Each takes a query. A smaller group's example is its cause.
 MAX_DEAD_NODES = 5
@@ -117,8 +117,8 @@ def _dead_nodes(nodes: list[stats.DeadNodeStatus]) -> str:
 
 def list_schedules(command: BaseCommand, given: Namespace) -> None:
     search = given.search or ""
-    rows = chain(schedule_actions.declared(search), _stored_schedules(search))
-    pages = ([entry.masked() for entry in schedule_actions.entries(some)] for some in batches(rows))
+    rows = chain(actions.declared(search), _stored_schedules(search))
+    pages = ([entry.masked() for entry in actions.entries(some)] for some in batches(rows))
     write = command.stdout.write
     if given.json:
         write("[", ending="")
@@ -137,8 +137,8 @@ def list_schedules(command: BaseCommand, given: Namespace) -> None:
 
 def _stored_schedules(search: str) -> Iterator[Schedule]:
     """Read a batch at a time. `iterator()` needs a server-side cursor, which PgBouncer loses."""
-    for ids in batches(schedule_actions.stored_rows(search).values_list("pk", flat=True)):
-        yield from schedule_actions.stored_rows().filter(pk__in=ids)
+    for ids in batches(actions.stored_rows(search).values_list("pk", flat=True)):
+        yield from actions.stored_rows().filter(pk__in=ids)
 
 
 def _schedule_line(entry: Entry) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError
 
 from django_moul import conf, validation
+from django_moul.db import database
 from django_moul.engine.node.node import run_node
 from django_moul.engine.shared import ENVIRONMENT_KEY, NodeConfig
 from django_moul.engine.supervisor.supervisor import supervise
@@ -17,8 +18,7 @@ from django_moul.jobs import registry
 from django_moul.management import console
 from django_moul.management.launching import WATCHED, Reloader, choose_launch
 from django_moul.management.terminal import counted
-from django_moul.store import stats
-from django_moul.store.databases import database
+from django_moul.operate import stats
 
 
 def run(command: BaseCommand, given: Namespace) -> None:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from django.db.models import QuerySet
 
+from django_moul.db import BATCH
 from django_moul.models import Job, Progress
-from django_moul.store.databases import BATCH
 
 MAX_CAUSES = 15
 

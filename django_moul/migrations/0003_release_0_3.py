@@ -4,8 +4,8 @@ from django.db import migrations, models
 from django.utils import timezone
 
 import django_moul.fields
+from django_moul.core.failures import cause_of
 from django_moul.masking import MASK, Masker
-from django_moul.store.failures import cause_of
 
 JOBS_READ_AT_ONCE = 200  # Each may bring a megabyte of arguments.
 

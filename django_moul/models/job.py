@@ -21,7 +21,7 @@ from django_moul.models.changes import SavesChanges
 from django_moul.options import PLAIN_LANE, Duration
 
 if TYPE_CHECKING:
-    from django_moul.store.actions import Retried
+    from django_moul.operate.actions import Retried
 
 M = TypeVar("M", bound=models.Model)
 Progress = Callable[[int], object]
@@ -65,7 +65,7 @@ class JobQuerySet(models.QuerySet["Job"]):
         jobs at once, and returns a queryset of those that matched. Raises InvalidJob for a search
         that is malformed or too long.
         """
-        from django_moul.store import search
+        from django_moul.operate import search
 
         return search.matching(self, text)
 
@@ -78,19 +78,19 @@ class JobQuerySet(models.QuerySet["Job"]):
         self, *, include_cancelled: bool = False, progress: Progress | None = None
     ) -> "Retried":
         """Make the discarded jobs among these available again, and count them."""
-        from django_moul.store import actions
+        from django_moul.operate import actions
 
         return actions.retry_all(self, include_cancelled, progress)
 
     def cancel(self, *, progress: Progress | None = None) -> int:
         """Cancel the unfinished jobs among these, and count them."""
-        from django_moul.store import actions
+        from django_moul.operate import actions
 
         return actions.cancel_all(self, progress)
 
     def delete(self, *, progress: Progress | None = None) -> tuple[int, dict[str, int]]:
         """Delete these jobs, except any that are executing."""
-        from django_moul.store import actions
+        from django_moul.operate import actions
 
         count = actions.delete_all(self, progress)
         return count, {Job._meta.label: count}
@@ -235,19 +235,19 @@ class Job(SavesChanges):
 
     def retry(self) -> bool:
         """Run a discarded job again, or hurry one that is not yet due. False if it is neither."""
-        from django_moul.store import actions
+        from django_moul.operate import actions
 
         return actions.retry_one(self)
 
     def cancel(self) -> bool:
         """Discard the job, once its handler has stopped. False if it had already finished."""
-        from django_moul.store import actions
+        from django_moul.operate import actions
 
         return actions.cancel_one(self)
 
     def delete(self, *args: Any, **kwargs: Any) -> tuple[int, dict[str, int]]:
         """Raises JobExecuting for a running job."""
-        from django_moul.store import actions
+        from django_moul.operate import actions
 
         count = actions.delete_one(self)
         return count, {self._meta.label: count}
@@ -256,12 +256,12 @@ class Job(SavesChanges):
 
     def get_result(self, timeout: Duration | None = None) -> Any:
         """Wait for the job to complete. Raises NoResult if it will not, or TimeoutError."""
-        from django_moul.store import results
+        from django_moul.operate import results
 
         return results.wait(self, timeout)
 
     async def aget_result(self, timeout: Duration | None = None) -> Any:
-        from django_moul.store import results
+        from django_moul.operate import results
 
         return await results.await_(self, timeout)
 

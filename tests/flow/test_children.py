@@ -67,7 +67,7 @@ def test_no_children_are_no_wait(db):
 
 
 def test_children_are_a_sequence_read_a_page_at_a_time(db, monkeypatch):
-    monkeypatch.setattr("django_moul.jobs.children.PAGE", 2)
+    monkeypatch.setattr("django_moul.flows.child_results.PAGE", 2)
 
     def body(job):
         parts = job.run_many("parts", map(echo.prepare, range(5)))

@@ -203,7 +203,7 @@ def test_a_waiter_that_is_cancelled_and_revived_gets_what_came_meanwhile(db):
 
 
 def test_an_event_wakes_more_waiters_than_a_batch(db, monkeypatch):
-    monkeypatch.setattr("django_moul.store.events.BATCH", 3)
+    monkeypatch.setattr("django_moul.flows.events.BATCH", 3)
     enqueue_many([listen.prepare(["go"], 2)] * 10)
     drain()
     emit("go")

@@ -94,7 +94,7 @@ def test_a_running_job_is_never_deleted(site):
 
 
 def test_bulk_actions_go_in_batches_and_follow_slices(monkeypatch):
-    monkeypatch.setattr("django_moul.store.actions.WINDOW", 2000)
+    monkeypatch.setattr("django_moul.operate.actions.WINDOW", 2000)
     enqueue_many(echo.prepare(n) for n in range(2500))
     assert Job.objects.order_by("sequence")[:3].cancel() == 3
     assert {job.args["value"] for job in Job.objects.filter(state="discarded")} == {0, 1, 2}

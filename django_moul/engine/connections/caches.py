@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from django_moul import patches
 from django_moul.engine.connections.sessions import IDLE_SECONDS
+from django_moul.flows.running_job import RunningJob
 from django_moul.jobs.context import CURRENT
-from django_moul.jobs.running_job import RunningJob
 
 # What a job might change on a backend, to keep one tenant's keys apart from another's.
 _OPTIONS = ("key_prefix", "version", "key_func", "default_timeout")

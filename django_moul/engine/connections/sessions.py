@@ -15,9 +15,8 @@ from copy import copy
 from functools import cache, partial
 from typing import Any
 
-from django_moul import compat
-from django_moul.store import databases
-from django_moul.store.databases.sqlite.driver import Connection as SQLiteConnection
+from django_moul import compat, db
+from django_moul.db.sqlite.driver import Connection as SQLiteConnection
 
 # A connection is replaced after this long unless CONN_MAX_AGE says otherwise, so that handlers
 # follow a failover or a change to the server's defaults.
@@ -127,7 +126,7 @@ class SQLiteSession(Session):
         super().__init__(wrapper, driver)
         self._is_changed = False
         wrapper.connection = driver
-        databases.set_up(wrapper)  # Our own pragmas would otherwise count as a change.
+        db.set_up(wrapper)  # Our own pragmas would otherwise count as a change.
         driver.set_authorizer(self._note_action)
         for name in _SQLITE_METHODS:
             setattr(driver, name, partial(self._note_call, name))

@@ -18,8 +18,8 @@ from typing import Any
 from django.db import OperationalError, connections
 
 from django_moul import compat, models
+from django_moul.flows.running_job import RunningJob
 from django_moul.jobs.context import CURRENT
-from django_moul.jobs.running_job import RunningJob
 
 logger = logging.getLogger("django_moul")
 

@@ -2,8 +2,8 @@
 
 import logging
 
+from django_moul.core.outcomes import Ending, Outcome
 from django_moul.engine.throttle import Throttle
-from django_moul.store.outcomes import Ending, Outcome
 
 logger = logging.getLogger("django_moul.jobs")
 

@@ -12,9 +12,14 @@ from contextlib import suppress
 
 from django.db import Error
 
-from django_moul.engine import callbacks
-from django_moul.engine.attempt import Surroundings
-from django_moul.engine.batch import attempt_at
+from django_moul.core import callbacks
+from django_moul.core.outcomes import Claim
+from django_moul.core.rules import Among
+from django_moul.core.threads import log_failure
+from django_moul.db import Database
+from django_moul.db.notify.fifo import FifoListener
+from django_moul.engine.attempt.attempt import Surroundings
+from django_moul.engine.attempt.batch import attempt_at
 from django_moul.engine.connections import can_serve_handlers
 from django_moul.engine.cycle import Cycle
 from django_moul.engine.node.fetcher import MAX_CLAIM, Fetcher
@@ -24,11 +29,6 @@ from django_moul.engine.node.prefetch import HORIZON_SECONDS, MAX_WAIT_SECONDS
 from django_moul.engine.node.recorder import Recorder
 from django_moul.engine.node.slots import Slots
 from django_moul.engine.shared import NodeConfig, SharedState
-from django_moul.engine.threads import log_failure
-from django_moul.notify.fifo import FifoListener
-from django_moul.store.databases import Database
-from django_moul.store.outcomes import Claim
-from django_moul.store.rules import Among
 from django_moul.timing import timing
 
 CYCLE_SECONDS = 3  # Between returns to the event loop, and between saves of the totals.

@@ -8,12 +8,12 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from django_moul.core.outcomes import Claim
+from django_moul.db import Database
 from django_moul.engine.cycle import Cycle
 from django_moul.engine.node.crowding import Crowding
 from django_moul.engine.node.prefetch import Prefetch
 from django_moul.engine.shared import Loan, NodeConfig
-from django_moul.store.databases import Database
-from django_moul.store.outcomes import Claim
 
 MAX_CLAIM = 1000  # Jobs in one transaction, which on SQLite holds the site's write lock too.
 

@@ -5,9 +5,9 @@ import os
 import time
 from typing import Any
 
+from django_moul.core import nodes
 from django_moul.jobs import registry
 from django_moul.jobs.worker import Worker
-from django_moul.store import nodes
 from django_moul.timing import timing
 
 logger = logging.getLogger("django_moul")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from asgiref.sync import sync_to_async
 
 from django_moul import runtime
-from django_moul.engine.attempt import Attempt
+from django_moul.engine.attempt.attempt import Attempt
 from django_moul.engine.node.orm_threads import OrmThreadPool
 
 

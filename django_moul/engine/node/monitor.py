@@ -9,8 +9,8 @@ from functools import partial
 import psutil
 
 from django_moul import conf, reporting, runtime
-from django_moul.engine import callbacks
-from django_moul.engine.attempt import Attempt
+from django_moul.core import callbacks
+from django_moul.engine.attempt.attempt import Attempt
 from django_moul.engine.connections import has_descriptors
 from django_moul.engine.node.dispatcher import Dispatcher
 from django_moul.engine.node.slots import Slots

@@ -17,22 +17,24 @@ from typing import NoReturn
 from asgiref.sync import ThreadSensitiveContext
 from django.dispatch import Signal
 
-from django_moul import conf, notify, runtime, signals
-from django_moul.engine import callbacks, processes, subprocesses
-from django_moul.engine.attempt import Surroundings
+from django_moul import conf, runtime, signals
+from django_moul.core import callbacks
+from django_moul.core.threads import DatabaseThread, SerialExecutor, protect_this_thread
+from django_moul.db import database, disconnect, notify
+from django_moul.db.notify.fifo import FifoListener
+from django_moul.db.sqlite import write_lock
+from django_moul.engine import processes
+from django_moul.engine.attempt import subprocesses
+from django_moul.engine.attempt.attempt import Surroundings
 from django_moul.engine.node import left_open
 from django_moul.engine.node.dispatcher import Dispatcher
 from django_moul.engine.node.monitor import Monitor
 from django_moul.engine.node.orm_threads import OrmThreadPool
 from django_moul.engine.node.slots import Slots
 from django_moul.engine.shared import ENVIRONMENT_KEY, Assignment, SharedFile, is_repeatable
-from django_moul.engine.threads import DatabaseThread, SerialExecutor, protect_this_thread
+from django_moul.flows.step_writer import StepWriter
 from django_moul.jobs import layers
-from django_moul.jobs.step_writer import StepWriter
 from django_moul.models import Node as NodeRow
-from django_moul.notify.fifo import FifoListener
-from django_moul.store.databases import database, disconnect
-from django_moul.store.databases.sqlite import write_lock
 from django_moul.timing import LAST_CALL_SECONDS, RETRY
 
 logger = logging.getLogger("django_moul")

@@ -14,15 +14,15 @@ from typing import Any, TypeVar
 
 from django.db.transaction import TransactionManagementError
 
-from django_moul.engine.attempt import Attempt
+from django_moul.core.outcomes import Ending, Outcome
+from django_moul.core.threads import SerialExecutor
+from django_moul.engine.attempt.attempt import Attempt
+from django_moul.engine.attempt.subprocesses import ending_forks
 from django_moul.engine.connections.caches import CacheLender
 from django_moul.engine.connections.threads import NodeConnections, ThreadConnections
-from django_moul.engine.subprocesses import ending_forks
-from django_moul.engine.threads import SerialExecutor
+from django_moul.flows.running_job import RunningJob
 from django_moul.jobs.context import CURRENT
-from django_moul.jobs.running_job import RunningJob
 from django_moul.runtime import protect_from_cancel
-from django_moul.store.outcomes import Ending, Outcome
 
 T = TypeVar("T")
 

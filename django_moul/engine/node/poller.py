@@ -8,13 +8,13 @@ import time
 from contextlib import suppress
 from selectors import EVENT_READ, BaseSelector, DefaultSelector
 
-from django_moul import notify
+from django_moul.core import due
+from django_moul.db import Database, notify
+from django_moul.db.notify.fifo import FifoListener
+from django_moul.db.notify.postgres import COALESCE_SECONDS, PostgresListener
 from django_moul.engine.cycle import Cycle
 from django_moul.engine.shared import NodeConfig
-from django_moul.notify.fifo import FifoListener
-from django_moul.notify.postgres import COALESCE_SECONDS, PostgresListener
-from django_moul.store import due, suspects
-from django_moul.store.databases import Database
+from django_moul.rules import suspects
 
 POLL_SECONDS = 0.1
 NOTIFIED_POLL_SECONDS = 0.5  # Where every host's notifications arrive, polls find little.

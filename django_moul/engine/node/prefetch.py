@@ -6,9 +6,9 @@ waits here cannot go to another node, so a node takes only what it will start in
 
 import time
 
+from django_moul.core.outcomes import Ending, Outcome
+from django_moul.db.sqlite import write_lock
 from django_moul.engine.node.crowding import Crowding
-from django_moul.store.databases.sqlite import write_lock
-from django_moul.store.outcomes import Ending, Outcome
 
 HORIZON_SECONDS = 0.005  # A node claims the jobs that it expects to start within this time.
 MAX_WAIT_SECONDS = 0.05  # A job that has waited this long for a slot goes back to its queue.

@@ -5,17 +5,17 @@ Only the dispatcher's thread changes a Recorder. Other threads may copy `held`.
 
 import time
 
-from django_moul.engine.attempt import Attempt
+from django_moul.core import logs, nodes
+from django_moul.core.outcomes import Ending, Outcome, for_each_job, members
+from django_moul.core.record import record_outcomes, record_progress
+from django_moul.core.refusals import record_separately
+from django_moul.core.totals import Totals
+from django_moul.db import Database
+from django_moul.engine.attempt.attempt import Attempt
 from django_moul.engine.cycle import Cycle
 from django_moul.engine.node.completion_log import CompletionLog
 from django_moul.engine.node.prefetch import HORIZON_SECONDS, Prefetch
 from django_moul.engine.node.slots import Slots
-from django_moul.store import logs, nodes
-from django_moul.store.databases import Database
-from django_moul.store.outcomes import Ending, Outcome, for_each_job, members
-from django_moul.store.record import record_outcomes, record_progress
-from django_moul.store.refusals import record_separately
-from django_moul.store.totals import Totals
 
 START_MARGIN_SECONDS = 0.005  # From a slot taking a job to its handler's first line.
 

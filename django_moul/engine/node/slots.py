@@ -15,14 +15,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
 
-from django_moul.engine.attempt import CLEANUP, Attempt
-from django_moul.engine.executor import aexecute, execute
+from django_moul.core.outcomes import Ending, Outcome
+from django_moul.core.threads import SerialExecutor
+from django_moul.engine.attempt.attempt import CLEANUP, Attempt
+from django_moul.engine.attempt.executor import aexecute, execute
 from django_moul.engine.node.crowding import Crowding
 from django_moul.engine.node.orm_threads import OrmThreadPool
 from django_moul.engine.shared import Ledger
-from django_moul.engine.threads import SerialExecutor
 from django_moul.runtime import TaskGroup
-from django_moul.store.outcomes import Ending, Outcome
 
 logger = logging.getLogger("django_moul")
 

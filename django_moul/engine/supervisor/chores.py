@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Iterator
 
 from django_moul import conf, runtime
+from django_moul.core import transitions
+from django_moul.core.threads import DatabaseThread
+from django_moul.db import database
 from django_moul.engine import features
-from django_moul.engine.threads import DatabaseThread
-from django_moul.jobs import periodic, registry
-from django_moul.store import transitions
-from django_moul.store.databases import database
-from django_moul.store.prune import Sweep, prune_jobs
+from django_moul.jobs import registry
+from django_moul.operate.prune import Sweep, prune_jobs
+from django_moul.schedules import periodic
 
 TICK_SECONDS = 1  # Another process may store a schedule at any time.
 PRUNE_SECONDS = 60

@@ -17,9 +17,9 @@ from functools import partial
 from pathlib import Path
 
 from django_moul import runtime
+from django_moul.core import nodes
+from django_moul.core.threads import DatabaseThread
 from django_moul.engine.supervisor.process import NodeProcess
-from django_moul.engine.threads import DatabaseThread
-from django_moul.store import nodes
 from django_moul.timing import timing
 
 logger = logging.getLogger("django_moul")

@@ -18,6 +18,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from django_moul.core.outcomes import Outcome
+from django_moul.db.notify.fifo import FifoListener
 from django_moul.engine.processes import IS_POSIX, Child
 from django_moul.engine.shared import (
     ENVIRONMENT_KEY,
@@ -27,8 +29,6 @@ from django_moul.engine.shared import (
     NodeConfig,
     SharedFile,
 )
-from django_moul.notify.fifo import FifoListener
-from django_moul.store.outcomes import Outcome
 from django_moul.timing import (
     EXIT_SECONDS,
     LAST_CALL_SECONDS,

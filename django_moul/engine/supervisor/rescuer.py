@@ -11,21 +11,20 @@ from collections.abc import Container, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from django_moul import notify, reporting
-from django_moul.engine import callbacks
+from django_moul import reporting
+from django_moul.core import callbacks, nodes
+from django_moul.core.failures import Failure
+from django_moul.core.outcomes import Claim, Ending, Outcome, for_each_job
+from django_moul.core.refusals import record_separately
+from django_moul.core.totals import Totals
+from django_moul.db import Database, notify
+from django_moul.db.notify import fifo
 from django_moul.engine.shared import WHOLE_BATCH, Entry, Stage
 from django_moul.engine.supervisor.leases import Heartbeat, file_lease_ends, remove_files_of
 from django_moul.engine.supervisor.process import ExitReport
 from django_moul.exceptions import WorkerDied
 from django_moul.jobs import layers, registry
 from django_moul.jobs.worker import default_backoff
-from django_moul.notify import fifo
-from django_moul.store import nodes
-from django_moul.store.databases import Database
-from django_moul.store.failures import Failure
-from django_moul.store.outcomes import Claim, Ending, Outcome, for_each_job
-from django_moul.store.refusals import record_separately
-from django_moul.store.totals import Totals
 from django_moul.timing import for_lease, timing
 
 logger = logging.getLogger("django_moul")

@@ -21,8 +21,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from django_moul import conf, notify, runtime
-from django_moul.engine import callbacks
+from django_moul import conf, runtime
+from django_moul.core import callbacks
+from django_moul.core.threads import DatabaseThread, protect_this_thread
+from django_moul.db import database, disconnect, notify
+from django_moul.db.notify import fifo, folders
 from django_moul.engine.processes import Parent, on_stop_signals
 from django_moul.engine.shared import Launch, NodeConfig
 from django_moul.engine.supervisor import chores
@@ -30,11 +33,8 @@ from django_moul.engine.supervisor.caps import BorrowedSlots
 from django_moul.engine.supervisor.leases import Heartbeat, extend_by_file
 from django_moul.engine.supervisor.process import NodeProcess
 from django_moul.engine.supervisor.rescuer import Rescuer, release_jobs_of
-from django_moul.engine.threads import DatabaseThread, protect_this_thread
 from django_moul.exceptions import MoulError
-from django_moul.notify import fifo, folders
-from django_moul.store import suspects
-from django_moul.store.databases import database, disconnect
+from django_moul.rules import suspects
 from django_moul.timing import (
     LAST_CALL_SECONDS,
     LAST_HOOKS_SECONDS,

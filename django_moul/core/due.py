@@ -1,0 +1,66 @@
+"""What there is to do: queues with work, jobs that have fallen due, and rechecks."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from django_moul.core import transitions
+from django_moul.core.rules import Workers
+from django_moul.db import BATCH, Database
+
+Subjects = dict[str, set[str]]  # What the due rechecks are about, by their kind.
+Recheck = Callable[[Database, Subjects, Workers], None]
+
+_LATER = "moul_job @index(moul_later) WHERE state = '{}'"
+_STATES = ("scheduled", "retryable")
+_NEVER = float("inf")
+# Not MIN, for which PostgreSQL reads every row when its statistics are stale.
+_SOONEST = ", ".join(
+    f"(SELECT {time} FROM {source} ORDER BY {time} LIMIT 1)"
+    for time, source in [
+        *(("scheduled_at", _LATER.format(state)) for state in _STATES),
+        ("due_at", "moul_recheck"),
+    ]
+)
+
+
+class NextDue(NamedTuple):
+    """When the next job and recheck fall due, in seconds since 1970."""
+
+    job: float = _NEVER
+    recheck: float = _NEVER
+
+
+def queues(db: Database) -> list[str]:
+    return db.distinct("queue", "moul_job @index(moul_available) WHERE state = 'available'")
+
+
+def next_due(db: Database) -> NextDue:
+    (row,) = db.rows(f"SELECT {_SOONEST}")
+    scheduled, retryable, recheck = (db.moment(at).timestamp() if at else _NEVER for at in row)
+    return NextDue(min(scheduled, retryable), recheck)
+
+
+def stage(db: Database) -> int:
+    """Make a batch of due jobs available, and count them. Locked ones have to wait."""
+    count = 0
+    for state in _STATES:
+        source = f"{_LATER.format(state)} AND scheduled_at <= ? ORDER BY scheduled_at LIMIT ?"
+        rows = db.many_rows("id, queue", f"{source} @skip_locked", transitions.now(), BATCH)
+        db.update([job_id for job_id, _ in rows], state="available", waits_for=None)
+        db.wake_all({queue for _, queue in rows})
+        count += len(rows)
+    return count
+
+
+def take_rechecks(db: Database) -> Subjects:
+    """Delete a batch of due rechecks, and return their subjects by kind."""
+    db.lock_scheduler()
+    source = "moul_recheck WHERE due_at <= ? ORDER BY due_at LIMIT ?"
+    rows = db.many_rows("id, kind, subject", source, transitions.now(), BATCH)
+    if rows:
+        db.delete("moul_recheck", [recheck_id for recheck_id, _, _ in rows])
+    subjects = defaultdict(set)
+    for _, kind, subject in rows:
+        subjects[kind].add(subject)
+    return subjects

@@ -1,0 +1,315 @@
+"""Portable SQL on a Django connection, without the cost of the ORM's compiler.
+
+`tokens.py` explains the `@` words in statements.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import UTC, datetime
+from functools import cache, lru_cache
+from itertools import islice
+from typing import Any, ClassVar, TypeVar
+
+from django.db import transaction
+
+from django_moul import compat
+from django_moul.db import notify, tokens
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+BATCH = 1000  # Rows that one transaction changes, so that none holds locks for long.
+# For a longer list MySQL trusts its statistics, in which one key, NULL, fills the table.
+KEYS_PER_LOOKUP = 150
+EVERY_VALUE = 2**31 - 1
+LANE_ORDER = "ORDER BY scheduled_at, sequence"
+# `update` gives rows values of their own with a CASE. That is searched from the top, so past this
+# length another statement is quicker. The size is limited since servers refuse huge statements.
+MAX_CASES = 64
+MAX_CASE_CHARACTERS = 2**21
+MAX_LISTED_IDS = 10_000
+LONG_CHARACTERS = 2**14  # Arguments this long are not carried along wherever their job's row goes.
+DJANGO_PLACEHOLDER = "%s"
+USUAL_SPELLINGS = {"args": "args"}  # For a database that has no word of its own.
+
+
+class Sql(str):
+    """An expression, as opposed to a value, for `Database.update`."""
+
+
+def batches(items: Iterable[T], size: int = BATCH) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch
+
+
+def in_halves(
+    items: list[T],
+    act: Callable[[list[T]], list[R]],
+    refusal: type[Exception],
+    when_refused: Callable[[T, Exception], list[R]],
+) -> list[R]:
+    """Act on all the items together, so that one which the database refuses holds up no other.
+
+    After a refusal each half is tried by itself, until the item at fault stands alone.
+    """
+    try:
+        return act(items) if items else []
+    except refusal as error:
+        if len(items) == 1:
+            return when_refused(items[0], error)
+    middle = len(items) // 2
+    halves = items[:middle], items[middle:]
+    return [result for half in halves for result in in_halves(half, act, refusal, when_refused)]
+
+
+class Database:
+    """One thread's way to the jobs' tables. Each subclass has what differs on its database."""
+
+    spellings: ClassVar[dict[str, str]]  # This database's words for each token.
+    placeholder = "?"
+    has_one_writer = False
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        self.woken: set[str] = set()  # The queues that `wake_all` has been given.
+        self._afterwards: list[Callable[[], object]] | None = None
+
+    # Statements
+
+    def execute(self, sql: str, *params: Any) -> Any:
+        return self._run(sql, [*map(self.adapt, params)])
+
+    def _run(self, sql: str, params: Sequence[Any], *, is_many: bool = False) -> Any:
+        """Run a statement on the driver's cursor, or on Django's if a tool is watching that."""
+        if self.is_watched:
+            cursor = self.connection.cursor()
+            run = cursor.executemany if is_many else cursor.execute
+            run(self._translate(sql, DJANGO_PLACEHOLDER), params)
+            return cursor
+        cursor = self.cursor()
+        with self.connection.wrap_database_errors:
+            if is_many:
+                cursor.executemany(self._translate(sql, self.placeholder), params)
+            else:
+                self.send(cursor, self._translate(sql, self.placeholder), params)
+        return cursor
+
+    @property
+    def is_watched(self) -> bool:
+        return not hasattr(self.connection, "is_dedicated") and compat.is_watched(self.connection)
+
+    def send(self, cursor: Any, sql: str, params: Sequence[Any]) -> None:
+        cursor.execute(sql, params)
+
+    def rows(self, sql: str, *params: Any) -> Sequence[Any]:
+        cursor = self.execute(sql, *params)
+        with self.connection.wrap_database_errors:
+            return cursor.fetchall()  # type: ignore[no-any-return]
+
+    def column(self, sql: str, *params: Any) -> list[Any]:
+        return [row[0] for row in self.rows(sql, *params)]
+
+    def many_rows(self, columns: str, source: str, *params: Any) -> Sequence[Any]:
+        """As `rows`, for hundreds of short ones on a busy node."""
+        return self.rows(f"SELECT {columns} FROM {source}", *params)
+
+    def distinct(
+        self, column: str, source: str, *params: Any, after: str = "", most: int = EVERY_VALUE
+    ) -> list[Any]:
+        """The values of an index's next column, at one step each however many rows share them."""
+        least = f"ORDER BY {column} LIMIT 1"  # With MIN, a planner may read them all.
+        return self.column(
+            f"""WITH RECURSIVE found(name, place) AS (
+                SELECT (SELECT {column} FROM {source} AND {column} > ? {least}), 1 UNION ALL
+                SELECT (SELECT {column} FROM {source} AND {column} > name {least}), place + 1
+                FROM found WHERE name IS NOT NULL AND place < ?
+            ) SELECT name FROM found WHERE name IS NOT NULL""",
+            *(*params, after),
+            *(*params, most),
+        )
+
+    def lock_fronts(
+        self, columns: str, source: str, *params: Any, lanes: list[str], depth: int
+    ) -> Sequence[Any]:
+        """The first `depth` jobs in each lane that nobody has locked. A lane's are in order."""
+        raise NotImplementedError
+
+    def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
+        """Values go as they are, so pass times through `adapt` first."""
+        if len(rows) == 1:
+            self._run(_insertion(table, columns), rows[0])
+        else:
+            self._run(_insertion(table, columns), rows, is_many=True)
+
+    def update(
+        self, ids: Collection[Any], only: str = "", *params: Any, table: str = "moul_job", **to: Any
+    ) -> int:
+        """Set columns by id, and count the rows.
+
+        A column's value may be a dict by id, which gives some rows values of their own. `only` is
+        a further condition, such as "AND claim = ?", and `params` are its parameters.
+        """
+        own_values = [value for value in to.values() if type(value) is dict and value]
+        count = 0
+        for part in _parts(ids, own_values):
+            assignments, values = _assignments(to, part)
+            sql = f"UPDATE @by_id({table}) SET {assignments} WHERE id @in_list {only}"
+            count += self.execute(sql, *values, part, *params).rowcount
+        return count
+
+    def delete(self, table: str, ids: list[Any]) -> None:
+        self.execute(f"DELETE FROM {table} WHERE id @in_list", ids)
+
+    def keep(self, ids: list[str]) -> list[str]:
+        """Which of these jobs exist. None is pruned until this transaction ends."""
+        return self.column("SELECT id FROM @by_id(moul_job) WHERE id @in_list", ids)
+
+    def cursor(self) -> Any:
+        """The driver's own cursor, after the checks that Django makes before a query."""
+        self.connection.close_if_health_check_failed()
+        self.connection.ensure_connection()
+        self.connection.validate_no_broken_transaction()
+        with self.connection.wrap_database_errors:
+            return self.driver_cursor()
+
+    def driver_cursor(self) -> Any:
+        return self.connection.connection.cursor()
+
+    def adapt(self, value: Any) -> Any:
+        """A parameter as the driver takes it. Times must be in UTC."""
+        if isinstance(value, datetime):
+            return value.isoformat(" ").removesuffix("+00:00")
+        return value
+
+    def moment(self, value: datetime | str) -> datetime:
+        """A time as the driver returns it, in UTC."""
+        value = datetime.fromisoformat(value) if isinstance(value, str) else value
+        return value.replace(tzinfo=UTC)
+
+    @classmethod
+    @lru_cache(maxsize=512)
+    def _translate(cls, sql: str, placeholder: str) -> str:
+        if placeholder == DJANGO_PLACEHOLDER:
+            sql = sql.replace("%", "%%")
+        return tokens.translate(sql, USUAL_SPELLINGS | cls.spellings, placeholder)
+
+    # Transactions
+
+    @contextmanager
+    def transaction(self, *, for_handler: bool = False) -> Iterator[None]:
+        """A transaction that will write, or a savepoint in the caller's.
+
+        One that a handler runs in is the project's too, and keeps the project's isolation level.
+        """
+        if self._afterwards is not None:
+            yield
+            return
+        callbacks = self._afterwards = []
+        try:
+            is_ours = not (for_handler or self.connection.in_atomic_block)
+            with transaction.atomic(self.connection.alias):
+                self.begin(is_ours)
+                yield
+        finally:
+            self._afterwards = None
+        for callback in callbacks:
+            callback()
+
+    def reading(self) -> AbstractContextManager[None]:
+        """A block whose reads keep to index order, however stale the planner's statistics."""
+        return nullcontext()
+
+    def afterwards(self, callback: Callable[[], object]) -> None:
+        """Call this when the current `transaction` block has ended well."""
+        assert self._afterwards is not None
+        self._afterwards.append(callback)
+
+    def begin(self, is_ours: bool) -> None:
+        """Runs first in each `transaction`."""
+
+    def yield_write_lock(self) -> None:
+        """Let the site's writers go first. Work that writes without a pause calls this."""
+
+    def lock_scheduler(self) -> None:
+        """Until this transaction ends, be the only node that decides on limits and workflows."""
+
+    def clock(self) -> float:
+        """Seconds since 1970 by the database, which all hosts agree on."""
+        return float(self.rows("SELECT @clock")[0][0])
+
+    # Connections
+
+    def dedicate(self) -> None:
+        """Adjust the settings of one of the engine's connections, before it opens."""
+        self.connection.is_dedicated = True
+
+    def prepare(self) -> None:
+        """Make the database ready for nodes."""
+
+    def maintain(self) -> None:
+        """Upkeep that a node does each time it polls."""
+
+    def prune(self) -> None:
+        """Upkeep that a worker does each time it prunes jobs."""
+
+    def finish(self) -> None:
+        """Upkeep that a worker does as it stops, after its last write."""
+
+    def can_listen(self) -> bool:
+        """Whether this connection, a dispatcher's, can hear PostgreSQL's notifications."""
+        return False
+
+    def wake(self, queue: str = notify.ANYTHING) -> None:
+        """Tell the nodes about a queue, once the current transaction has committed."""
+        notify.after_commit(self.connection, [queue])
+
+    def wake_all(self, queues: Collection[str]) -> None:
+        self.woken.update(queues)
+        notify.after_commit(self.connection, queues)
+
+
+@cache
+def _insertion(table: str, columns: tuple[str, ...]) -> str:
+    return f"INSERT INTO {table} ({', '.join(columns)}) VALUES (?{', ?' * (len(columns) - 1)})"
+
+
+def _assignments(to: dict[str, Any], ids: list[Any]) -> tuple[str, list[Any]]:
+    """The SET clause of an `update` for these rows, and its parameters."""
+    assignments = []
+    values = []
+    for column, value in to.items():
+        if type(value) is Sql:
+            assignments.append(f"{column} = {value}")
+        elif type(value) is not dict:
+            assignments.append(f"{column} = ?")
+            values.append(value)
+        elif value:
+            given = [key for key in ids if key in value]
+            if given:
+                cases = "WHEN ? THEN ? " * len(given)
+                assignments.append(f"{column} = CASE id {cases}ELSE {column} END")
+            for key in given:
+                values += (key, value[key])
+    return ", ".join(assignments), values
+
+
+def _parts(ids: Collection[Any], own_values: list[dict[Any, Any]]) -> Iterator[list[Any]]:
+    """Split ids so that no statement carries too many values of their own, or too long."""
+    if not own_values:
+        yield from batches(ids, MAX_LISTED_IDS)
+        return
+    part = []
+    characters = 0
+    for key in ids:
+        part.append(key)
+        for values in own_values:
+            value = values.get(key)
+            if type(value) is str:
+                characters += len(value)
+        if len(part) == MAX_CASES or characters > MAX_CASE_CHARACTERS:
+            yield part
+            part = []
+            characters = 0
+    if part:
+        yield part

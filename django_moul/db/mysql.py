@@ -1,0 +1,96 @@
+"""MySQL and MariaDB, where a statement that strays from its index waits on unrelated rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db.backends.signals import connection_created
+from django.dispatch import receiver
+
+from django_moul.db.base import EVERY_VALUE, LANE_ORDER, Database
+from django_moul.timing import timing
+
+STRIDE_ROWS = 100  # Reading this many index entries costs about as much as one more statement.
+LEAST_TIMEOUT_SECONDS = 10  # The driver's timeouts also end a statement that is merely slow.
+
+
+class MySQL(Database):
+    spellings = {
+        "by_id": "{} FORCE INDEX (PRIMARY)",
+        "index": "FORCE INDEX ({})",
+        "in_list": "IN ?",
+        "for_update": "FOR UPDATE",
+        "skip_locked": "FOR UPDATE SKIP LOCKED",
+        "for_delete": "FOR UPDATE SKIP LOCKED",
+        "epoch": "1e-6 * TIMESTAMPDIFF(MICROSECOND, '1970-01-01', {})",
+        "clock": "1e-6 * TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
+        "length": "LENGTH({})",
+    }
+    placeholder = "%s"
+
+    def adapt(self, value: Any) -> Any:
+        return tuple(value or [None]) if type(value) is list else super().adapt(value)
+
+    def distinct(
+        self, column: str, source: str, *params: Any, after: str = "", most: int = EVERY_VALUE
+    ) -> list[Any]:
+        # Its optimiser would scan the whole index for the portable form, so we take the steps.
+        # A caller that sets `most` expects many values, and one step can then pass several.
+        stride = 1 if most == EVERY_VALUE else STRIDE_ROWS
+        step = f"SELECT {column} FROM {source} AND {column} > ? ORDER BY {column} LIMIT {stride}"
+        sql = f"SELECT DISTINCT {column} FROM ({step}) AS step ORDER BY {column}"
+        found: list[Any] = []
+        while len(found) < most:
+            following = self.column(sql, *params, found[-1] if found else after)
+            if not following:
+                break
+            found += following
+        return found[:most]
+
+    def lock_fronts(
+        self, columns: str, source: str, *params: Any, lanes: list[str], depth: int
+    ) -> Sequence[Any]:
+        front = f"(SELECT {columns} FROM {source} AND lane = ? {LANE_ORDER} LIMIT ? @skip_locked)"
+        given = [value for lane in lanes for value in (*params, lane, depth)]
+        return self.rows(" UNION ALL ".join([front] * len(lanes)), *given)
+
+    def delete(self, table: str, ids: list[Any]) -> None:
+        # Given a list it scans a small table, and deadlocks on others' uncommitted rows.
+        for one in ids:
+            self.execute(f"DELETE FROM {table} WHERE id = ?", one)
+
+    def keep(self, ids: list[str]) -> list[str]:
+        # Only completed jobs, since the weakest lock here would also hold up a node.
+        rows = self.rows("SELECT id, state FROM @by_id(moul_job) WHERE id @in_list", ids)
+        completed = [job_id for job_id, state in rows if state == "completed"]
+        sql = "SELECT id FROM @by_id(moul_job) WHERE id @in_list LOCK IN SHARE MODE"
+        kept = completed and self.column(sql, completed)
+        return kept + [job_id for job_id, state in rows if state != "completed"]
+
+    def lock_scheduler(self) -> None:
+        self.execute("INSERT INTO moul_lock (id) VALUES (1) ON DUPLICATE KEY UPDATE id = 1")
+
+    def prepare(self) -> None:
+        if not self.connection.features.has_select_for_update_skip_locked:
+            raise ImproperlyConfigured(
+                "Jobs need SKIP LOCKED, which this server lacks. Use MariaDB 10.6+ or MySQL 8+."
+            )
+
+    def dedicate(self) -> None:
+        super().dedicate()
+        options = self.connection.settings_dict["OPTIONS"]
+        options["isolation_level"] = "read committed"
+        for name in ("connect_timeout", "read_timeout", "write_timeout"):
+            options.setdefault(name, max(LEAST_TIMEOUT_SECONDS, timing().idle_session))
+
+
+@receiver(connection_created)
+def _limit_waits(connection: Any, **kwargs: object) -> None:
+    """Have a frozen node cut off, or its locks would keep its jobs from being rescued.
+
+    This is no part of `init_command`, since PyMySQL allows only one statement there.
+    """
+    if connection.vendor == "mysql" and hasattr(connection, "is_dedicated"):
+        limits = "SET wait_timeout = %s, innodb_lock_wait_timeout = %s"
+        with connection.cursor() as cursor:
+            cursor.execute(limits, [timing().idle_session, timing().row_wait])

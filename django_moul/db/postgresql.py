@@ -1,0 +1,154 @@
+"""PostgreSQL, with no session state that a pooler would mislay."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from datetime import UTC, datetime
+from typing import Any
+
+from django.db.backends.postgresql.psycopg_any import IsolationLevel
+
+from django_moul import compat, serialization
+from django_moul.db.base import LANE_ORDER, Database, batches
+from django_moul.timing import timing
+
+SCHEDULER_LOCK = 0x6D6F756C  # The key of an advisory lock: "moul" in ASCII.
+ROWS_PER_INSERT = 100
+
+
+class PostgreSQL(Database):
+    """All that psycopg2 gets."""
+
+    spellings = {
+        "by_id": "{}",
+        "index": "",
+        "in_list": "= ANY(?)",
+        "for_update": "FOR NO KEY UPDATE",
+        "skip_locked": "FOR NO KEY UPDATE SKIP LOCKED",
+        "for_delete": "FOR UPDATE SKIP LOCKED",
+        "epoch": "date_part('epoch', {})",
+        "clock": "date_part('epoch', clock_timestamp())",
+        "length": "octet_length({})",
+    }
+    placeholder = "%s"
+
+    def lock_fronts(
+        self, columns: str, source: str, *params: Any, lanes: list[str], depth: int
+    ) -> Sequence[Any]:
+        front = f"SELECT {columns} FROM {source} AND lane = name {LANE_ORDER} LIMIT ? @skip_locked"
+        sql = f"SELECT front.* FROM unnest(?::text[]) AS name, LATERAL ({front}) AS front"
+        return self.rows(sql, lanes, *params, depth)
+
+    def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
+        # Execute wrappers that add parameters, as django-pghistory's does, break `executemany`.
+        placeholders = f"({', '.join('?' * len(columns))})"
+        for some in batches(rows, ROWS_PER_INSERT):
+            values = ", ".join([placeholders] * len(some))
+            sql = f"INSERT INTO {table} ({', '.join(columns)}) VALUES {values}"
+            self._run(sql, [value for row in some for value in row])
+
+    def adapt(self, value: Any) -> Any:
+        if type(value) is list:
+            # An array's text is far quicker to send than the driver's own arrays.
+            return f"{{{serialization.dumps(value)[1:-1]}}}"
+        return value.isoformat() if isinstance(value, datetime) else value
+
+    def moment(self, value: datetime | str) -> datetime:
+        # Without USE_TZ, Django has the driver return local time.
+        return (datetime.fromisoformat(value) if isinstance(value, str) else value).astimezone(UTC)
+
+    def keep(self, ids: list[str]) -> list[str]:
+        return self.column("SELECT id FROM moul_job WHERE id @in_list FOR KEY SHARE", ids)
+
+    def begin(self, is_ours: bool) -> None:
+        """Choose the isolation level, whatever the default of the server or the project.
+
+        At a stricter one, a read made after taking a lock would miss the last holder's rows.
+        """
+        if not (is_ours and self.connection.settings_dict["AUTOCOMMIT"]):
+            return  # The transaction is the project's.
+        is_engine = hasattr(self.connection, "is_dedicated")
+        self.start_transaction(_engine_settings() if is_engine else "")
+
+    def start_transaction(self, settings: str) -> None:
+        with self.connection.wrap_database_errors:
+            self.cursor().execute(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;{settings}")
+
+    def reading(self) -> AbstractContextManager[None]:
+        return self.transaction()
+
+    def lock_scheduler(self) -> None:
+        self.execute(f"SELECT pg_advisory_xact_lock({SCHEDULER_LOCK})")
+
+    def dedicate(self) -> None:
+        super().dedicate()
+        compat.leave_pool(self.connection)
+        patience = timing().connection_wait
+        options = self.connection.settings_dict["OPTIONS"]
+        options["isolation_level"] = IsolationLevel.READ_COMMITTED
+        for name in ("connect_timeout", "keepalives_idle", "keepalives_interval"):
+            options.setdefault(name, patience)
+        options.setdefault("tcp_user_timeout", patience * 1000)
+
+
+class Psycopg3(PostgreSQL):
+    """The newer driver adds COPY, LISTEN and prepared statements."""
+
+    placeholder = "${}"
+    _examined: object = None  # The driver's connection that `can_listen` last looked at.
+    _is_direct = False  # Whether that one reaches the server with no pooler in between.
+
+    def driver_cursor(self) -> Any:
+        return self.connection.Database.RawCursor(self.connection.connection)
+
+    def send(self, cursor: Any, sql: str, params: Sequence[Any]) -> None:
+        # A prepared statement belongs to a session, which a pooler would swap. It also keeps its
+        # first plan, which is right only under the planner settings of our own transactions.
+        has_own_session = self._is_direct and self._examined is cursor.connection
+        may_prepare = has_own_session and self._afterwards is not None
+        cursor.execute(sql, params, prepare=None if may_prepare else False)
+
+    def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
+        # COPY would bypass the project's execute wrappers.
+        if len(rows) == 1 or (self.is_watched and self.connection.execute_wrappers):
+            return super().insert(table, columns, rows)
+        sql = f"COPY {table} ({', '.join(columns)}) FROM STDIN"
+        self.connection.validate_no_broken_transaction()
+        with self.connection.wrap_database_errors, self.connection.cursor().copy(sql) as copy:
+            for row in rows:
+                copy.write_row(row)
+        return None
+
+    def can_listen(self) -> bool:
+        self.connection.ensure_connection()
+        driver = self.connection.connection
+        if self._examined is not driver:
+            # A pooler makes up the process id, and would leave our LISTEN to its other clients.
+            self._is_direct = self.column("SELECT pg_backend_pid()") == [driver.info.backend_pid]
+            if self._is_direct:
+                self.execute("SET plan_cache_mode = force_generic_plan")
+                driver.prepare_threshold = 1  # Django turns preparing off, for fear of poolers.
+            self._examined = driver
+        return self._is_direct
+
+    def start_transaction(self, settings: str) -> None:
+        """Through a cursor, the driver would spend a round trip on a BEGIN of its own."""
+        psycopg = self.connection.Database
+        session = self.connection.connection.pgconn
+        if session.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+            return
+        with self.connection.wrap_database_errors:
+            result = session.exec_(f"BEGIN ISOLATION LEVEL READ COMMITTED;{settings}".encode())
+            if result.status != psycopg.pq.ExecStatus.COMMAND_OK:
+                raise psycopg.OperationalError(result.error_message.decode(errors="replace"))
+
+
+def _engine_settings() -> str:
+    return (
+        # A queue's statistics are always stale, so the planner is kept to plain index scans. Those
+        # also mark dead entries, so that the next scan skips them.
+        "SET LOCAL enable_sort = off; SET LOCAL enable_bitmapscan = off;"
+        "SET LOCAL enable_seqscan = off; SET LOCAL jit = off;"
+        f"SET LOCAL lock_timeout = '{timing().row_wait}s';"
+        # A frozen node is cut off, or its locks would keep its jobs from being rescued.
+        f"SET LOCAL idle_in_transaction_session_timeout = {timing().lease * 1000:.0f}"
+    )

@@ -1,0 +1,256 @@
+"""Sharing a SQLite file's one write lock.
+
+SQLite keeps no queue. A writer that finds the file locked sleeps and tries again, for longer each
+time, so the lock is often free while its waiters sleep, and a busy writer starves the others.
+Two things are added in front of it:
+
+- The threads of a node queue for a *turn* (`Turns`), so that only one of them asks SQLite.
+- Every writer *announces* itself (`Announcer`). A node stands back for other processes' writers,
+  so the site never waits behind a whole drain.
+
+Both only put writers in order. SQLite's lock still decides, so whatever goes wrong here (no folder,
+no `flock`, a turn that is not given back) costs time and nothing else.
+"""
+
+import os
+import threading
+import time
+from collections import deque
+
+from django_moul.db.notify import folders
+
+try:
+    import fcntl
+except ImportError:  # Windows, where writers go unannounced.
+    fcntl = None  # type: ignore[assignment]
+
+# After this long a thread stops waiting for its turn, and waits in SQLite under the usual timeout.
+LONGEST_TURN_WAIT_SECONDS = 1
+SOON_SECONDS = 0.0005  # A connection that wrote again this soon is expected to do so once more.
+STREAK_SECONDS = 0.004  # How long the first waiter lets another thread keep the turn.
+
+SQLITE_NAP_SECONDS = 0.001  # A waiter's shortest sleep in SQLite. Looking more often gains nothing.
+POLL_SECONDS = 0.0001
+QUIET_POLLS = 8  # A site that writes in a loop is unannounced between writes, but not for so long.
+OTHERS_SHARE = 9  # While others keep writing, they get this many times as long as a node.
+LONGEST_YIELD_SECONDS = 0.1
+REOPEN_SECONDS = 0.1  # The folder for announcements may appear, or be replaced, at any time.
+
+_is_node = False
+
+
+def act_as_node() -> None:
+    """From now on this process's writers take turns, and yield to those of other processes."""
+    global _is_node
+    _is_node = True
+
+
+def is_node() -> bool:
+    return _is_node
+
+
+class _File:
+    """What this process's connections to one file share."""
+
+    def __init__(self) -> None:
+        self.turns = Turns()
+        self.last_hold = 0.0  # Seconds for which one of them last held the write lock.
+        self.yield_again_at = 0.0
+        self.handlers_writes = 0
+
+
+_files: dict[str, _File] = {}
+
+
+def handlers_writes() -> int:
+    """About how many times this node's handlers have taken a write lock."""
+    return sum(file.handlers_writes for file in list(_files.values()))
+
+
+class Writer:
+    """One connection's place among a file's writers."""
+
+    def __init__(self, name: object, timeout: float) -> None:
+        """`name` and `timeout` are those that the driver is given."""
+        self.is_urgent = False  # The engine's own writes go first, since slots wait on them.
+        self._has_turn = False
+        folder = folders.beside(name)
+        self._file = _files.get(folder) or _files.setdefault(folder, _File())
+        self._announcer = Announcer(folder)
+        self._timeout = min(max(timeout, 0), LONGEST_TURN_WAIT_SECONDS)
+        self._began_at = 0.0
+        self._finished_at = 0.0
+        self._came_back_soon = False
+
+    def queue_up(self, *, may_wait: bool) -> None:
+        """Call this before the statement that takes the lock, and `stop_waiting` after it."""
+        if _is_node and may_wait and not self._has_turn:
+            self._came_back_soon = time.monotonic() < self._finished_at + SOON_SECONDS
+            self._has_turn = self._file.turns.take(self._timeout, is_urgent=self.is_urgent)
+            self.yield_to_others()
+        self._announcer.announce()
+
+    def stop_waiting(self) -> None:
+        self._announcer.withdraw()
+        self._began_at = time.monotonic()
+
+    def finish(self) -> None:
+        """The connection has let go of the lock, or has failed to get it."""
+        self._finished_at = time.monotonic()
+        self._file.handlers_writes += not self.is_urgent
+        self._file.last_hold = self._finished_at - self._began_at
+        self._give_turn_back(may_keep=self._came_back_soon and not self.is_urgent)
+
+    def close(self) -> None:
+        self._give_turn_back()
+        self._announcer.close()
+
+    def yield_to_others(self) -> None:
+        """Wait until other processes have stopped writing, or have had their share of the time."""
+        file = self._file
+        start = now = time.monotonic()
+        if now < file.yield_again_at:
+            return
+        if self._announcer.sees_others():
+            # A waiter's naps double, so it may have lost twice the time that we held the lock.
+            share_ends = start + (2 * file.last_hold + SQLITE_NAP_SECONDS) * OTHERS_SHARE
+            quiet_polls = 0
+            while quiet_polls < QUIET_POLLS and now < start + LONGEST_YIELD_SECONDS:
+                time.sleep(POLL_SECONDS)
+                now = time.monotonic()
+                quiet_polls = 0 if self._announcer.sees_others() else quiet_polls + 1
+                if quiet_polls and now > share_ends:
+                    break
+        # The node's own share, without which a site that never pauses would starve it.
+        file.yield_again_at = now + max(SQLITE_NAP_SECONDS, (now - start) / OTHERS_SHARE / 2)
+
+    def _give_turn_back(self, *, may_keep: bool = False) -> None:
+        if self._has_turn:
+            self._has_turn = False
+            self._file.turns.give_back(may_keep=may_keep)
+
+    __del__ = _give_turn_back  # A thread may end without closing its connection.
+
+
+class Turns:
+    """The lock at which a node's threads queue to write. Any thread may call any method.
+
+    Passing a lock to a sleeping thread costs a third as much as a small job. So a thread that
+    writes again and again may *keep* its turn between writes: it leaves the lock locked, and wakes
+    nobody. Whoever asks next picks a kept turn up. The first waiter lets this go on for a moment,
+    and then insists, after which the turn is passed on properly.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._first_in_line = threading.Lock()
+        # These two are counters. A deque's `append` and `pop` are atomic.
+        self._kept: deque[None] = deque()
+        self._insisting: deque[None] = deque()
+
+    def take(self, timeout: float, *, is_urgent: bool) -> bool:
+        """False if the time ran out. An urgent writer goes to the front of the line."""
+        if self._pick_up() or self._lock.acquire(blocking=False):
+            return True
+        deadline = time.monotonic() + timeout
+        if is_urgent:
+            return self._insist(deadline)
+        if not self._first_in_line.acquire(timeout=timeout):
+            return False
+        try:
+            return self._lock.acquire(timeout=STREAK_SECONDS) or self._insist(deadline)
+        finally:
+            self._first_in_line.release()
+
+    def give_back(self, *, may_keep: bool) -> None:
+        if may_keep:
+            # Keep first and look second. A waiter does the reverse, so one of us sees the other.
+            self._kept.append(None)
+            if not self._insisting or not self._pick_up():
+                return
+        self._lock.release()
+
+    def _insist(self, deadline: float) -> bool:
+        self._insisting.append(None)
+        try:
+            left = max(0, deadline - time.monotonic())
+            return self._pick_up() or self._lock.acquire(timeout=left)
+        finally:
+            self._insisting.pop()
+
+    def _pick_up(self) -> bool:
+        try:
+            self._kept.pop()
+        except IndexError:
+            return False
+        return True
+
+
+class Announcer:
+    """How a writer shows other processes that it wants the write lock.
+
+    It holds a shared `flock` on the folder beside the database, which ends with its process. Anyone
+    can tell that there is such a writer by failing to get an exclusive one. With no folder or no
+    `flock`, it sees and shows nothing. It is for one thread at a time.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._descriptor: int | None = None
+        self._reopen_at = 0.0
+
+    def announce(self) -> None:
+        if self._open():
+            self._try_flock(fcntl.LOCK_SH)
+
+    def withdraw(self) -> None:
+        if self._descriptor is not None:
+            self._try_flock(fcntl.LOCK_UN)
+
+    def sees_others(self) -> bool:
+        if not self._open():
+            return False
+        if not self._try_flock(fcntl.LOCK_EX):
+            return True
+        self.withdraw()
+        return False
+
+    def close(self) -> None:
+        descriptor = self._descriptor
+        self._descriptor = None
+        if descriptor is not None:
+            os.close(descriptor)
+
+    __del__ = close
+
+    def _open(self) -> bool:
+        now = time.monotonic()
+        if fcntl and now > self._reopen_at:
+            self._reopen_at = now + REOPEN_SECONDS
+            self.close()
+            try:
+                self._descriptor = os.open(self._folder, os.O_RDONLY)
+            except OSError:
+                return False
+        return self._descriptor is not None
+
+    def _try_flock(self, mode: int) -> bool:
+        """False if someone else's lock is in the way."""
+        assert self._descriptor is not None
+        try:
+            fcntl.flock(self._descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:  # This file system has no such locks, so nobody holds one.
+            pass
+        return True
+
+
+def _leave_node() -> None:
+    """A handler's forked child has none of the threads that would give a turn back."""
+    global _is_node
+    _is_node = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_node)

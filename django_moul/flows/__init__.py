@@ -1,0 +1,1 @@
+"""Jobs that take steps, sleep, and wait for events and children."""

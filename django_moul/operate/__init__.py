@@ -1,0 +1,1 @@
+"""What operators do and ask: retry, cancel, prune, search and statistics."""

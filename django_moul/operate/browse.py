@@ -1,0 +1,194 @@
+"""Finding the newest jobs that match, in a bounded time however many jobs there are.
+
+No index has every filter in order of age, and each new one would slow the nodes. So this walks back
+through the table a stretch at a time, and says where it stopped, so that the caller can go on.
+"""
+
+import re
+import time
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+from django.db.models import BigIntegerField, ExpressionWrapper, F, Q
+from django.db.models.functions import Lower
+
+from django_moul.db import batches, database
+from django_moul.models import Job, JobQuerySet
+from django_moul.operate.filters import Filters
+from django_moul.operate.search import JOBS_TESTED_AT_ONCE, Search
+
+SEARCH_SECONDS = 1.5  # How long to look for enough matches to fill a page.
+COUNT_SECONDS = 0.15  # Once the page is full, more matches only improve the count.
+STRETCH_SECONDS = 0.05  # Stretches grow until one takes this long.
+
+FIRST_STRETCH = 5_000  # In jobs, as are the following.
+LONGEST_STRETCH = 80_000
+MAX_CANDIDATES = 1001  # Read from a stretch at one time.
+MAX_SORTED = 200_000  # Up to so many in the chosen states, sorting them beats walking the table.
+MAX_SCANNED = 1_200_000
+RARE = 10  # With fewer candidates in the first stretch, a page will need most of the table.
+MAX_SCANNED_JOB_SECONDS = 6e-6  # If the first stretch was slower, the jobs are too long to scan.
+
+# Each state's index, and the filters that narrow it.
+_INDEXES = {
+    "available": ("moul_available", ["queue"]),
+    "scheduled": ("moul_waiting", ["queue"]),
+    "waiting": ("moul_waiting", ["queue"]),
+    "executing": ("moul_executing", []),
+    "retryable": ("moul_failed", ["worker", "cause", "queue"]),
+    "completed": ("moul_completed", ["worker"]),
+    "discarded": ("moul_failed", ["worker", "cause", "queue"]),
+}
+
+
+class Position(NamedTuple):
+    """A place in the order of age. It stays valid when the job that was there is deleted."""
+
+    sequence: int
+    id: str
+
+    def __str__(self) -> str:
+        return f"{self.sequence}:{self.id}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"([0-9]{1,19}):([\w.:-]{0,64})", text.strip())
+        if not match or int(match[1]) >= 2**63:
+            raise ValueError("must be the place at which an earlier search stopped")
+        return cls(int(match[1]), match[2])
+
+
+_Candidates = tuple[list[Position], Position | None]  # Some jobs, and the place reached.
+
+
+class Found(NamedTuple):
+    matches: list[Position]  # The newest first.
+    stopped_at: Position | None  # Older jobs may match too. None if there is no other match.
+
+    def rest_after(self, shown: int) -> Position | None:
+        """Where to go on, once so many of the matches have been shown."""
+        return self.matches[shown - 1] if len(self.matches) > shown else self.stopped_at
+
+
+def find(
+    filters: Filters, search: Search, before: Position | None, *, wanted: int, count_to: int = 0
+) -> Found:
+    """Look for `wanted` matches that are older than `before`, and briefly for up to `count_to`."""
+    began = time.monotonic()
+    matches: list[Position] = []
+    for more, reached in _walk(filters, search, before):
+        matches += more
+        patience = SEARCH_SECONDS if len(matches) < wanted else COUNT_SECONDS
+        has_enough = len(matches) > max(wanted, count_to)
+        if reached and (has_enough or time.monotonic() - began > patience):
+            return Found(matches, reached)
+    return Found(matches, None)
+
+
+def older_than(jobs: JobQuerySet, place: Position | None, column: str = "sequence") -> JobQuerySet:
+    if not place:
+        return jobs
+    is_older = Q((f"{column}__lt", place.sequence)) | Q(id__lt=place.id)
+    return jobs.filter(Q((f"{column}__lte", place.sequence)), is_older)
+
+
+def _walk(filters: Filters, search: Search, before: Position | None) -> Iterator[_Candidates]:
+    """Matches, a few at a time, each time with the place reached. The last place is None."""
+    for candidates, reached in _candidates(filters, search, before):
+        parts = list(batches(candidates, JOBS_TESTED_AT_ONCE)) or [[]]
+        for part in parts:
+            ids = set(search.keep_matches([job.id for job in part]))
+            yield [job for job in part if job.id in ids], reached if part is parts[-1] else part[-1]
+
+
+def _candidates(filters: Filters, search: Search, before: Position | None) -> Iterator[_Candidates]:
+    jobs = search.narrow(filters.jobs_in_any_state())
+    in_states = _in_states(jobs, filters)
+    if search.is_by_id:
+        yield from _all_at_once([in_states], before)
+        return
+    began = time.monotonic()
+    found, before = _from_stretch(in_states, before, FIRST_STRETCH)
+    seconds_per_job = (time.monotonic() - began) / FIRST_STRETCH
+    yield found, before
+    if not before:
+        return
+    if len(found) < MAX_CANDIDATES and _indexes_hold_few(filters):
+        yield from _all_at_once([jobs.filter(state=state) for state in filters.states], before)
+    elif len(found) < RARE and search.is_plain_text and _can_scan(before, seconds_per_job):
+        yield from _all_at_once([in_states], before)
+    else:
+        yield from _by_stretches(in_states, before)
+
+
+def _by_stretches(jobs: JobQuerySet, before: Position | None) -> Iterator[_Candidates]:
+    size = FIRST_STRETCH
+    while before:
+        began = time.monotonic()
+        found, before = _from_stretch(jobs, before, size)
+        if time.monotonic() - began < STRETCH_SECONDS:
+            size = min(2 * size, LONGEST_STRETCH)
+        yield found, before
+
+
+def _all_at_once(parts: list[JobQuerySet], before: Position | None) -> Iterator[_Candidates]:
+    """Sort the jobs of any age. Where few match, that is quicker than a walk by age."""
+    while True:
+        found = [job for part in parts for job in _newest(part, before, "unindexed_sequence")]
+        found = sorted(found, reverse=True)[:MAX_CANDIDATES]
+        before = found[-1] if len(found) == MAX_CANDIDATES else None
+        yield found, before
+        if not before:
+            return
+
+
+def _can_scan(before: Position, seconds_per_job: float) -> bool:
+    """A scan cannot be cut short, so it is only for a table that it will finish in time."""
+    if seconds_per_job > MAX_SCANNED_JOB_SECONDS:
+        return False
+    older = Job.objects.filter(sequence__lt=before.sequence).order_by("-sequence")
+    return not older.values_list("sequence")[MAX_SCANNED : MAX_SCANNED + 1]
+
+
+def _from_stretch(jobs: JobQuerySet, before: Position | None, size: int) -> _Candidates:
+    """The candidates among the next `size` jobs, and the place reached."""
+    older = Job.objects.filter(sequence__lt=before.sequence) if before else Job.objects.all()
+    last = older.order_by("-sequence").values_list("sequence", flat=True)[size - 1 : size].first()
+    stretch = jobs if last is None else jobs.filter(sequence__gte=last)
+    found = _newest(stretch, before, "sequence")
+    if len(found) == MAX_CANDIDATES:
+        return found, found[-1]
+    return found, None if last is None else Position(last, "")
+
+
+def _in_states(jobs: JobQuerySet, filters: Filters) -> JobQuerySet:
+    """Test the state through a function, or the planner may read that state's whole index."""
+    if not filters.state:
+        return jobs
+    return jobs.alias(unindexed_state=Lower("state")).filter(unindexed_state__in=filters.states)
+
+
+def _newest(jobs: JobQuerySet, before: Position | None, order: str) -> list[Position]:
+    """Ordering by `unindexed_sequence` keeps the planner from walking the table by age."""
+    # As a plain integer, Django would drop a comparison with a number that is out of its range.
+    unindexed = ExpressionWrapper(F("sequence") + 0, BigIntegerField())
+    jobs = jobs.alias(unindexed_sequence=unindexed)
+    newest = older_than(jobs, before, order).order_by(f"-{order}", "-id")
+    return [Position(*row) for row in newest.values_list("sequence", "id")[:MAX_CANDIDATES]]
+
+
+def _indexes_hold_few(filters: Filters) -> bool:
+    if not (filters.state or filters.names):
+        return False
+    room = MAX_SORTED
+    for state in filters.states:
+        index, columns = _INDEXES[state]
+        served = {column: filters.names[column] for column in columns if column in filters.names}
+        equal = "".join(f" AND {column} = ?" for column in served)
+        # The state is spelt out so that a partial index applies.
+        entries = f"SELECT 1 AS one FROM moul_job @index({index}) WHERE state = '{state}'{equal}"
+        sql = f"SELECT COUNT(*) FROM ({entries} LIMIT ?) AS entries"
+        room -= database().column(sql, *served.values(), room)[0]
+        if room <= 0:
+            return False
+    return True

@@ -1,0 +1,53 @@
+"""What the admin remembers between requests: forms that were sent, and jobs that were counted."""
+
+import secrets
+from datetime import timedelta
+from typing import Any
+
+from django.utils import timezone
+
+from django_moul.db import batches
+from django_moul.models import Selection, Submission
+
+KEEP = timedelta(days=1)
+
+
+def begin(key: str) -> bool:
+    """Note that a form has been sent. False if it was sent before."""
+    Submission.objects.filter(created_at__lt=timezone.now() - KEEP).delete()
+    _, is_new = Submission.objects.get_or_create(id=key, defaults={"created_at": timezone.now()})
+    return is_new
+
+
+def exists(key: str) -> bool:
+    return Submission.objects.filter(pk=key).exists()
+
+
+def finish(key: str, report: Any) -> None:
+    Submission.objects.filter(pk=key).update(report=report)
+
+
+def forget(key: str) -> None:
+    """Let a form whose action failed be sent again."""
+    Submission.objects.filter(pk=key).delete()
+
+
+def report_of(key: str) -> Any:
+    """None while the form's action is under way."""
+    return Submission.objects.filter(pk=key).values_list("report", flat=True).first()
+
+
+def save_selection(ids: list[str]) -> str:
+    """Store some jobs' ids, and return the token that gives them back."""
+    token = secrets.token_hex(16)
+    now = timezone.now()
+    Selection.objects.filter(created_at__lt=now - KEEP).delete()
+    for batch in batches(ids):
+        Selection.objects.create(token=token, created_at=now, ids=batch)
+    return token
+
+
+def selection(token: str) -> list[str]:
+    """The ids that were stored under a token, or none if it has expired."""
+    stored = Selection.objects.filter(token=token).order_by("id").values_list("ids", flat=True)
+    return [job_id for ids in stored for job_id in ids]

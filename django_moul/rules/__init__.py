@@ -1,0 +1,1 @@
+"""Who may start, and when. Each rule takes part in a claim through `core/rules.py`."""

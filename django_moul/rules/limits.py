@@ -1,0 +1,139 @@
+"""What a limit is, and how much of it is left."""
+
+import hashlib
+import logging
+import re
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+from django_moul import conf, models, validation
+from django_moul.db import KEYS_PER_LOOKUP, Database, batches
+from django_moul.exceptions import InvalidJob
+
+logger = logging.getLogger("django_moul")
+
+_RATE = re.compile(r"\s*(\d{1,9})\s*(?:/|per)\s*(\d{0,6})\s*([a-z]+)\s*", re.IGNORECASE)
+_UNITS = {
+    spelling: seconds
+    for names, seconds in {
+        "s sec secs second seconds": 1,
+        "m min mins minute minutes": 60,
+        "h hr hrs hour hours": 3600,
+        "d day days": 86400,
+    }.items()
+    for spelling in names.split()
+}
+_TEXT = validation.satisfying(lambda value: isinstance(value, str) and value, "text")
+
+_CHECKS = {
+    "running": validation.integer(1, 10**6),
+    "rate": _TEXT,
+    "key": validation.key_format,
+    "group": _TEXT,
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limit:
+    """At most `running` jobs at once and `rate` starts in any period, for each value of `key`.
+
+    `key` is a format string over the job's arguments and `meta`. Workers with one `group` share
+    the limit.
+    """
+
+    running: int | None = None
+    rate: str | None = None
+    key: str | None = None
+    group: str | None = None
+    starts: int = field(init=False, default=0, repr=False)
+    period: int = field(init=False, default=0, repr=False)
+
+    def __post_init__(self) -> None:
+        validation.clean({name: getattr(self, name) for name in _CHECKS}, _CHECKS, "option")
+        if self.rate:
+            match = _RATE.fullmatch(self.rate)
+            starts, count, unit = match.groups() if match else ("0", "", "")
+            period = int(count or 1) * _UNITS.get(unit.lower(), 0)
+            if not (int(starts) and period):
+                raise InvalidJob(
+                    f"rate must be like '100/m' or '5/10s', not {self.rate!r}.", "rate"
+                )
+            object.__setattr__(self, "starts", int(starts))
+            object.__setattr__(self, "period", period)
+        elif not self.running:
+            raise InvalidJob("A Limit needs running or rate.", "limit")
+
+    @property
+    def width(self) -> int:
+        """The most jobs that can start together."""
+        return min(filter(None, (self.running, self.starts)))
+
+
+class Room(NamedTuple):
+    jobs: int
+    grows_in: float | None  # Seconds until the rate allows more, if the rate is what binds.
+
+
+class _Window(NamedTuple):
+    """The starts that count against a rate now. Times are on the database's clock."""
+
+    starts: int
+    first_ends: float
+    last_ends: float
+
+
+def digest(*parts: str) -> str:
+    text = "\0".join(parts)
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+
+
+def room(db: Database, limits: dict[str, Limit]) -> dict[str, Room]:
+    """How many more jobs may start at each gate."""
+    running = _running(db, [gate for gate, limit in limits.items() if limit.running])
+    rated = {gate: limit for gate, limit in limits.items() if limit.rate}
+    clock = db.clock() if rated else 0
+    windows = _windows(db, rated, clock) if rated else {}
+    rooms = {}
+    for gate, limit in limits.items():
+        jobs = limit.running - running.get(gate, 0) if limit.running else limit.starts
+        window = windows.get(gate)
+        if window and limit.starts - window.starts <= jobs:
+            grows_in = min(window.first_ends - clock, limit.period)
+            rooms[gate] = Room(limit.starts - window.starts, grows_in)
+        else:
+            rooms[gate] = Room(min(jobs, limit.width), None)
+    return rooms
+
+
+def _running(db: Database, gates: list[str]) -> dict[str, int]:
+    """Running jobs are counted from the jobs themselves, so no crash can leak a place."""
+    # The subquery keeps PostgreSQL from the index of all executing jobs. While an old snapshot is
+    # open, that has an entry for every job that has run since.
+    sql = """SELECT gate, COUNT(*) FROM moul_job @index(moul_gated)
+        WHERE gate @in_list AND state = (SELECT 'executing') GROUP BY gate"""
+    return dict(row for some in batches(gates, KEYS_PER_LOOKUP) for row in db.rows(sql, some))
+
+
+def _windows(db: Database, limits: dict[str, Limit], clock: float) -> dict[str, _Window]:
+    sql = """SELECT gate, COUNT(*), MIN(ends), MAX(ends) FROM moul_rate_use @index(moul_rate_window)
+        WHERE gate @in_list AND ends > ? GROUP BY gate"""
+    # A recheck cannot be due in less than a microsecond, and a frozen clock never gets there.
+    rows = db.rows(sql, list(limits), clock + 1e-6)
+    windows = {gate: _Window(*window) for gate, *window in rows}
+    for gate, window in windows.items():
+        period = limits[gate].period
+        if window.last_ends > clock + conf.settings().lease + period:
+            # No start is recorded so far ahead, and these would close the gate until then. They
+            # have all happened by now, so one more period is as long as they can count.
+            logger.warning(
+                "The clock has gone back, or a rate's period has been shortened. "
+                "Its recent starts count for one period from now."
+            )
+            stranded = "UPDATE moul_rate_use SET ends = ? WHERE gate = ? AND ends > ?"
+            db.execute(stranded, clock + period, gate, clock + period)
+    return windows
+
+
+def prune(db: Database, now: datetime) -> None:
+    models.RateUse.objects.filter(ends__lt=db.clock()).delete()

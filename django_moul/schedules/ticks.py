@@ -1,0 +1,244 @@
+"""Enqueueing the jobs of schedules that are due, declared and stored alike.
+
+Every node does this, a batch at a time, and none is the leader. A batch's jobs are prepared with
+no lock held, since that can import modules and call middleware. One short transaction then locks
+the schedules, drops those that were edited or taken meanwhile, and enqueues for the others.
+"""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from django_moul import models, serialization
+from django_moul.core import transitions
+from django_moul.core.failures import Failure
+from django_moul.db import Database, in_halves
+from django_moul.jobs.enqueue import enqueue_within
+from django_moul.jobs.insert import Prepared
+from django_moul.rules.limits import digest
+from django_moul.schedules import clock
+from django_moul.schedules.stored import Stored, plan
+from django_moul.schedules.timetable import Timetable
+
+logger = logging.getLogger("django_moul")
+
+BATCH_SIZE = 100  # On SQLite the site's own writes wait for a batch, so it is small.
+LOCKED_RETRY_SECONDS = 0.1
+FIRST_RETRY_SECONDS = 5  # After a failure to enqueue. It doubles with each further one.
+MOST_DOUBLINGS = 7  # So a schedule that keeps failing is tried about every ten minutes.
+
+_STORED_BY_TICK = "moul_schedule @index(moul_schedule_due) WHERE origin = 'stored'"
+_STORED_BY_PLAN = "moul_schedule @index(moul_schedule_planned) WHERE origin = 'stored'"
+
+
+class Place(NamedTuple):
+    """Where a schedule stands in time. A paused one's next tick is infinity."""
+
+    next_tick: float
+    planned_at: float
+
+
+class Definition(Protocol):
+    """What a schedule means, whether the code or its row says so."""
+
+    @property
+    def timetable(self) -> Timetable: ...
+
+    def prepare(self) -> Prepared: ...
+
+
+@dataclass
+class _Turn:
+    """What is to become of one schedule: new values for its row, and perhaps a job."""
+
+    row: "models.Schedule"
+    change: dict[str, Any]
+    job: Prepared | None = None
+    error: Exception | None = None
+
+
+def advance(
+    db: Database,
+    time: clock.Reading,
+    declared: Mapping[str, Definition],
+    places: Mapping[str, Place],
+) -> float:
+    """Deal with a batch of schedules, and return the seconds until there may be more to do.
+
+    `declared` has the schedules that this process's code declares, and `places` their rows' times.
+    """
+    next_stored = _next_stored_tick(db)
+    ids = [
+        key
+        for key, place in sorted(places.items(), key=lambda item: item[1])
+        if place.next_tick <= time.now or place.planned_at > time.horizon
+    ][:BATCH_SIZE]
+    ids += _stored_and_planned_after(db, time.horizon, BATCH_SIZE)
+    if next_stored <= time.now:
+        ids += _stored_and_due(db, time.now, BATCH_SIZE)
+    rows = models.Schedule.with_declared.in_bulk(ids).values()
+    planned = [_plan(row, declared.get(row.id) or Stored(row), time) for row in rows]
+    if _carry_out(db, [turn for turn in planned if turn], time.now):
+        return 0
+    soonest = min([next_stored, *(place.next_tick for place in places.values())])
+    return soonest - time.now if soonest > time.now else LOCKED_RETRY_SECONDS
+
+
+def _plan(row: "models.Schedule", definition: Definition, time: clock.Reading) -> _Turn | None:
+    is_stranded = row.planned_at > time.horizon
+    is_due = row.next_tick is not None and row.next_tick <= time.now
+    if not (is_stranded or is_due):
+        return None  # Another node has dealt with it since we chose it.
+    turn = _Turn(row, {"next_tick": None, "planned_at": time.now})
+    try:
+        if row.enabled:
+            # Planning from now, and not from the tick, makes one job of all the missed ticks.
+            turn.change["next_tick"] = plan(definition.timetable, time.now)
+        if is_stranded:
+            logger.warning("The clock has gone back, so the schedule %r is planned anew.", row.name)
+        else:
+            turn.job = definition.prepare()
+            turn.change |= {"failures": 0, "error": None, "tick_digest": _digest(row, turn.job)}
+    except Exception as error:
+        return _failed(turn, error, time.now)
+    return turn
+
+
+def _digest(row: "models.Schedule", job: Prepared) -> str:
+    """What a tick's job is to do, and what decides when it can start."""
+    options = job.template
+    start = [options.queue, options.priority, options.delay, job.gate, job.lane]
+    return digest(serialization.dumps([options.worker, row.args, start]))
+
+
+def _failed(turn: _Turn, error: Exception, now: float) -> _Turn:
+    """The tick stays owed and is tried again: a deploy may be under way, or a fix may follow."""
+    row = turn.row
+    doublings = min(row.failures, MOST_DOUBLINGS)
+    retry_at = now + FIRST_RETRY_SECONDS * 2**doublings
+    change = {
+        "next_tick": min(retry_at, turn.change["next_tick"] or math.inf) if row.enabled else None,
+        "planned_at": min(row.planned_at, now),
+        "failures": row.failures + 1,
+        "error": Failure.of(error).line,
+    }
+    return _Turn(row, change, error=error)
+
+
+def _carry_out(db: Database, turns: list[_Turn], now: float) -> int:
+    """Count the schedules dealt with. If the database refuses a job, the others go without it."""
+
+    def commit(some: list[_Turn]) -> list[int]:
+        return [_commit(db, some)]
+
+    def note_failure(turn: _Turn, error: Exception) -> list[int]:
+        # If the fault is the database's and not the schedule's, this raises too.
+        return commit([_failed(turn, error, now)])
+
+    return sum(in_halves(turns, commit, Exception, note_failure))
+
+
+def _commit(db: Database, turns: list[_Turn]) -> int:
+    db.yield_write_lock()
+    with db.transaction():
+        ours = _lock_unchanged([turn.row for turn in turns])
+        turns = _skip_repeats(db, [turn for turn in turns if turn.row.id in ours])
+        changes = {turn.row.id: dict(turn.change) for turn in turns}
+        jobs = {turn.row.id: turn.job for turn in turns if turn.job}
+        enqueued_at = transitions.now()
+        for key, job_id in zip(jobs, enqueue_within(db, jobs.values()), strict=True):
+            changes[key] |= {"job_id": job_id, "tick_job_id": job_id, "last_run": enqueued_at}
+        _save_progress(db, changes)
+    for turn in turns:
+        _log_new_trouble(turn)
+    return len(turns)
+
+
+def _skip_repeats(db: Database, turns: list[_Turn]) -> list[_Turn]:
+    """Skip a tick while the last one's job has not started, so that none pile up.
+
+    That job must be the same as this one. Otherwise one that went to a misspelt queue, say, would
+    hold up the schedule for ever after it was corrected.
+    """
+    repeats = {
+        turn.row.id: turn.row.tick_job_id
+        for turn in turns
+        if turn.job and turn.change["tick_digest"] == turn.row.tick_digest
+    }
+    behind = _unstarted(db, list(repeats.values()))
+    return [_skipped(turn) if repeats.get(turn.row.id) in behind else turn for turn in turns]
+
+
+def _skipped(turn: _Turn) -> _Turn:
+    why = f"Ticks are skipped while {turn.row.tick_job_id} has not started."
+    return _Turn(turn.row, turn.change | {"error": why})
+
+
+def _log_new_trouble(turn: _Turn) -> None:
+    row = turn.row
+    if turn.change.get("error") in (None, row.error):
+        return
+    if turn.error:
+        message = "Cannot enqueue %s for the schedule %r. It will be tried again."
+        logger.error(message, row.worker, row.name, exc_info=turn.error)
+    else:
+        logger.warning("The schedule %r is behind. %s", row.name, turn.change["error"])
+
+
+# The schedules' rows
+
+
+def declared_places() -> dict[str, Place]:
+    rows = models.Schedule.with_declared.filter(origin="declared").exclude(worker="")
+    return {
+        schedule_id: Place(math.inf if next_tick is None else next_tick, planned_at)
+        for schedule_id, next_tick, planned_at in rows.values_list("id", "next_tick", "planned_at")
+    }
+
+
+def _next_stored_tick(db: Database) -> float:
+    sql = f"SELECT next_tick FROM {_STORED_BY_TICK} AND next_tick > 0 ORDER BY next_tick LIMIT 1"
+    with db.reading():
+        return min(db.column(sql), default=math.inf)
+
+
+def _stored_and_due(db: Database, now: float, most: int) -> list[str]:
+    """The longest due, leaving out any that another node or an open edit has locked."""
+    sql = f"SELECT id FROM {_STORED_BY_TICK} AND next_tick <= ? ORDER BY next_tick LIMIT ?"
+    with db.reading():
+        return db.column(f"{sql} @skip_locked", now, most)
+
+
+def _stored_and_planned_after(db: Database, horizon: float, most: int) -> list[str]:
+    sql = f"SELECT id FROM {_STORED_BY_PLAN} AND planned_at > ? ORDER BY planned_at LIMIT ?"
+    with db.reading():
+        return db.column(sql, horizon, most)
+
+
+def _lock_unchanged(rows: Sequence["models.Schedule"]) -> set[str]:
+    """Lock these schedules without waiting, and name those that are still as they were read."""
+    read = {(row.id, row.next_tick, row.planned_at, row.changed_at) for row in rows}
+    locked = models.Schedule.with_declared.select_for_update(skip_locked=True)
+    found = locked.filter(pk__in=[row.id for row in rows])
+    versions = found.values_list("id", "next_tick", "planned_at", "changed_at")
+    return {version[0] for version in versions if version in read}
+
+
+def _save_progress(db: Database, changes: dict[str, dict[str, Any]]) -> None:
+    """Write new values, given by schedule and then by column, to schedules that are locked."""
+    columns: dict[str, Any] = {}
+    for column in sorted(set().union(*changes.values())):
+        own = {key: change[column] for key, change in changes.items() if column in change}
+        values = set(own.values())
+        is_shared = len(own) == len(changes) and len(values) == 1
+        columns[column] = values.pop() if is_shared else own
+    db.update(changes, table="moul_schedule", **columns)
+
+
+def _unstarted(db: Database, job_ids: list[str]) -> set[str]:
+    """Which of these jobs exist and have never been started."""
+    sql = "SELECT id, state FROM @by_id(moul_job) WHERE id @in_list AND attempted_at IS NULL"
+    rows = db.rows(sql, job_ids) if job_ids else []
+    return {job_id for job_id, state in rows if state in transitions.UNSTARTED}
