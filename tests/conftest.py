@@ -1,11 +1,13 @@
 import shutil
 import signal
+import time
 
 import pytest
 from django.db import connection
+from freezegun import freeze_time
 from hypothesis import settings as hypothesis_settings
 
-from tests.internals import database, notify, registry
+from tests.internals import Database, database, notify, registry, schedules
 from tests.processes import Site
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -47,3 +49,22 @@ def site(transactional_db, tmp_path):
     yield site
     site.close()
     shutil.rmtree(notify.folder(database().connection), ignore_errors=True)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A frozen clock, which a database server follows too."""
+    monkeypatch.setattr(Database, "clock", lambda self: time.time())
+    with freeze_time(
+        "2030-01-01 12:00:00.123456", real_asyncio=True, ignore=["_pytest.timing"]
+    ) as frozen:
+        yield frozen
+
+
+@pytest.fixture
+def own_schedules():
+    before = schedules.copy()
+    schedules.clear()
+    yield
+    schedules.clear()
+    schedules.update(before)

@@ -14,7 +14,7 @@ from tests.admin.jobs import states
 from tests.admin.pages import JOBS, form_with, url_of, words
 from tests.api.conftest import KEY
 from tests.app.workers import echo, fail
-from tests.flow import scripts
+from tests.flows import scripts
 from tests.internals import context, graph
 
 

@@ -3,7 +3,7 @@ import pytest
 from django_moul.models import Event
 from django_moul.testing import drain
 from tests.api.test_access import user_with
-from tests.flow.test_events import listen, tenant
+from tests.flows.test_events import listen, tenant
 
 
 def test_an_event_resumes_a_flow_and_is_safe_to_repeat(api):
@@ -46,7 +46,7 @@ def test_emitting_has_a_permission_of_its_own(db, held, status):
 
 
 def test_only_the_admin_key_may_choose_a_scope(api, settings):
-    settings.MOUL = settings.MOUL | {"MIDDLEWARE": ["tests.flow.test_events.in_tenant"]}
+    settings.MOUL = settings.MOUL | {"MIDDLEWARE": ["tests.flows.test_events.in_tenant"]}
     user = user_with("emit_events")
     token = tenant.set("acme")
     assert user("POST", "events", {"name": "go", "scope": "globex"}).status_code == 403

@@ -24,7 +24,7 @@ def fill():
     from django_moul import emit, pause
     from django_moul.mail import EmailBackend
     from django_moul.testing import drain
-    from tests.flow import by_hand
+    from tests import by_hand
     from tests.internals import Ending, database, steps
     from tests.released import flows, workers
 

@@ -8,9 +8,9 @@ from django.test.utils import CaptureQueriesContext
 
 from django_moul import current_job, emit, enqueue_many, worker
 from django_moul.models import Job, Step
+from tests import by_hand
 from tests.app.workers import echo
 from tests.events import happened, record
-from tests.flow import by_hand
 from tests.internals import Ending, database, steps
 
 AWKWARD = "tab\t 'quote\" \\u0041 %s ? é😀"

@@ -24,9 +24,9 @@ from django_moul import (
 from django_moul.exceptions import DuplicateWorker
 from django_moul.models import Job, RateUse, Recheck
 from django_moul.testing import drain
+from tests import by_hand
 from tests.app.models import Counter
 from tests.app.workers import echo
-from tests.flow import by_hand
 from tests.internals import bring_back_rechecks, database, members, registry
 
 pytestmark = pytest.mark.django_db

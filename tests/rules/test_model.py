@@ -13,7 +13,7 @@ from hypothesis.stateful import run_state_machine_as_test as run
 
 from django_moul import Debounce, unschedule, worker
 from django_moul.models import Job, Schedule
-from tests.flow import by_hand
+from tests import by_hand
 from tests.internals import Ending, ExitReport, database, release_jobs_of, tick
 
 BACKOFF = 5

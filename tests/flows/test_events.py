@@ -11,11 +11,11 @@ from django.utils import timezone
 from django_moul import InvalidJob, aemit, current_job, emit, enqueue_many, worker
 from django_moul.models import Event, Job, Subscription
 from django_moul.testing import drain
+from tests import by_hand
 from tests.app.workers import echo
+from tests.by_hand import states
 from tests.events import reaches, until
-from tests.flow import by_hand
-from tests.flow.by_hand import states
-from tests.flow.scripts import fresh, start
+from tests.flows.scripts import fresh, start
 from tests.internals import tick
 
 DAY = timedelta(days=1)

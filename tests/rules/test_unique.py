@@ -7,10 +7,10 @@ from django.db.models import F
 from django_moul import InvalidJob, current_job, enqueue_many, worker
 from django_moul.models import Job
 from django_moul.testing import drain
+from tests import by_hand
 from tests.app.models import Counter
+from tests.by_hand import states
 from tests.events import happened, reaches, record, until
-from tests.flow import by_hand
-from tests.flow.by_hand import states
 from tests.internals import Ending, ExitReport, database, release_jobs_of
 
 overlapping = pytest.mark.on("postgresql", "mysql")  # SQLite has one writer at a time.

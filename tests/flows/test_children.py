@@ -6,11 +6,11 @@ from django_moul import Debounce, InvalidJob, current_job, emit, enqueue_many, w
 from django_moul.exceptions import Suspended
 from django_moul.models import Job
 from django_moul.testing import drain
+from tests import by_hand
 from tests.app.workers import echo, fail
+from tests.by_hand import prune_all, states
 from tests.events import happened, record
-from tests.flow import by_hand
-from tests.flow.by_hand import prune_all, states
-from tests.flow.scripts import ascripted, deploy, fresh, prepare, start
+from tests.flows.scripts import ascripted, deploy, fresh, prepare, start
 from tests.internals import Ending
 
 later = echo.using(delay=100)

@@ -12,7 +12,7 @@ import pytest
 from django_moul import Limit, pause, resume, worker
 from django_moul.models import Job, Recheck
 from django_moul.testing import drain
-from tests.flow import by_hand
+from tests import by_hand
 from tests.internals import Ending
 
 QUEUES = ["default", "other"]

@@ -13,11 +13,11 @@ from django.utils import timezone
 from django_moul import InvalidJob, Limit, Retry, current_job, emit, worker
 from django_moul.models import Job, Wait
 from django_moul.testing import drain
+from tests import by_hand
 from tests.app.workers import echo
+from tests.by_hand import states
 from tests.events import happened, record
-from tests.flow import by_hand
-from tests.flow.by_hand import states
-from tests.flow.scripts import ascripted, deploy, fresh, scripted, start
+from tests.flows.scripts import ascripted, deploy, fresh, scripted, start
 from tests.internals import Ending, current_wait, timeline
 
 DAY = timedelta(days=1)

@@ -8,11 +8,11 @@ from django.db import transaction
 from django_moul import Debounce, InvalidJob, current_job, enqueue_many, worker
 from django_moul.models import Job
 from django_moul.testing import drain
+from tests import by_hand
 from tests.events import happened, record
-from tests.flow import by_hand
-from tests.flow.test_fairness import tenancy, tenant
-from tests.flow.test_unique import elsewhere, overlapping
 from tests.internals import Batch, Ending, database
+from tests.rules.test_fairness import tenancy, tenant
+from tests.rules.test_unique import elsewhere, overlapping
 
 
 @worker(unique=Debounce(5, key="{doc}", at_most=60))

@@ -7,10 +7,10 @@ import pytest
 from django_moul import InvalidJob, Limit, enqueue_many, worker
 from django_moul.models import Job
 from django_moul.testing import drain
+from tests import by_hand
 from tests.app.workers import echo
+from tests.by_hand import states
 from tests.events import happened, reaches, record, until
-from tests.flow import by_hand
-from tests.flow.by_hand import states
 from tests.internals import Ending
 
 

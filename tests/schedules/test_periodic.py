@@ -8,8 +8,8 @@ import pytest
 from django_moul import InvalidJob, periodic, worker
 from django_moul.models import Job
 from django_moul.testing import drain
+from tests.by_hand import prune_all
 from tests.events import happened, record, until
-from tests.flow.by_hand import prune_all
 from tests.internals import schedule_actions, schedules, tick
 
 pytestmark = pytest.mark.usefixtures("own_schedules")

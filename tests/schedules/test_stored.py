@@ -12,8 +12,8 @@ from django_moul import InvalidJob, aunschedule, unschedule, worker
 from django_moul.models import Job, Schedule
 from django_moul.testing import drain
 from tests.events import happened, record, until
-from tests.flow.test_fairness import tenancy, tenant
 from tests.internals import registry, schedule_actions, tick
+from tests.rules.test_fairness import tenancy, tenant
 
 pytestmark = pytest.mark.usefixtures("own_schedules")
 

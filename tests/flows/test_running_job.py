@@ -16,11 +16,11 @@ from django_moul import Discard, InvalidJob, Snooze, current_job, enqueue_many, 
 from django_moul.exceptions import ClaimLost
 from django_moul.models import Job, Step
 from django_moul.testing import drain
+from tests import by_hand
 from tests.app.models import Counter
 from tests.app.workers import echo
+from tests.by_hand import states
 from tests.events import happened, reaches, record, until
-from tests.flow import by_hand
-from tests.flow.by_hand import states
 from tests.internals import Ending
 
 scripts = []

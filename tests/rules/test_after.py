@@ -6,10 +6,10 @@ from django.db import transaction
 from django_moul import InvalidJob, current_job, enqueue_many, worker
 from django_moul.models import Dependency, Job
 from django_moul.testing import drain
+from tests import by_hand
 from tests.app.workers import echo, fail, hold
+from tests.by_hand import prune_all, states
 from tests.events import happened, reaches, record, until
-from tests.flow import by_hand
-from tests.flow.by_hand import prune_all, states
 
 doomed = fail.using(max_attempts=1)
 

@@ -10,10 +10,10 @@ from django_moul import NoResult, current_job, worker
 from django_moul.models import Job
 from django_moul.signals import job_discarded
 from django_moul.testing import drain
+from tests import by_hand
 from tests.app.workers import echo
+from tests.by_hand import states
 from tests.events import happened, record, until
-from tests.flow import by_hand
-from tests.flow.by_hand import states
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 from django_moul import InvalidJob, Limit, current_job, enqueue_many, worker
 from django_moul.models import Job
 from django_moul.testing import drain
+from tests import by_hand
 from tests.events import happened, reaches, record, until
-from tests.flow import by_hand
 
 TENANT = ContextVar("tenant", default=None)
 
