@@ -28,10 +28,9 @@ _PATHS = [
     "django_moul.engine.supervisor.chores.prune",
     "django_moul.engine.supervisor.process.ExitReport",
     "django_moul.engine.supervisor.rescuer.release_jobs_of",
-    "django_moul.jobs.context",
+    "django_moul.flows.running_job",
     "django_moul.schedules.periodic",
     "django_moul.jobs.registry",
-    "django_moul.schedules.actions",
     "django_moul.schedules.periodic.schedules",
     "django_moul.schedules.periodic.tick",
     "django_moul.management.commands.moul_worker.Command",
@@ -75,6 +74,7 @@ _PATHS = [
     "django_moul.core.totals.Totals",
 ]
 _BY_NAME = {path.rpartition(".")[2]: path for path in _PATHS}
+_BY_NAME["schedule_actions"] = "django_moul.schedules.actions"
 _BY_NAME["pruning"] = "django_moul.operate.prune"
 
 

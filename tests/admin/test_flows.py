@@ -15,7 +15,7 @@ from tests.admin.pages import JOBS, form_with, url_of, words
 from tests.api.conftest import KEY
 from tests.app.workers import echo, fail
 from tests.flows import scripts
-from tests.internals import context, graph
+from tests.internals import graph, running_job
 
 
 @worker
@@ -95,7 +95,7 @@ def test_the_pages_rest_and_the_command_say_what_a_job_waits_for(admin_client, f
 
 
 def test_a_wait_is_answered_once_and_in_its_own_scope(admin_client, monkeypatch):
-    monkeypatch.setattr(context, "current_scope", lambda: current_job().meta["tenant"])
+    monkeypatch.setattr(running_job, "current_scope", lambda: current_job().meta["tenant"])
     job = review.using(meta={"tenant": "acme"}).enqueue("hunter2")
     other_tenant = review.using(meta={"tenant": "zeta"}).enqueue("hunter2")
     drain()
