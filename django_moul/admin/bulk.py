@@ -14,7 +14,7 @@ from django_moul.admin import base, display
 from django_moul.admin.base import ModelAdmin, ReadOnlyAdmin, Report
 from django_moul.core import transitions
 from django_moul.core.transitions import FINISHED, Row
-from django_moul.db import batches, database
+from django_moul.db import chunks, database
 from django_moul.models import Dependency, Job
 from django_moul.operate import actions, references, submissions
 
@@ -52,8 +52,8 @@ def foresee_deletion(job_admin: ModelAdmin, request: HttpRequest, ids: list[str]
         if model._meta.app_label != Job._meta.app_label
     }
     deletion = Deletion()
-    for batch in batches(sorted(referenced)):
-        jobs = Job.objects.filter(pk__in=batch).only("id")
+    for chunk in chunks(sorted(referenced)):
+        jobs = Job.objects.filter(pk__in=chunk).only("id")
         _, counts, forbidden, protected = job_admin.get_deleted_objects(jobs, request)
         deletion.counts.update({str(kind): n for kind, n in counts.items() if str(kind) in theirs})
         deletion.forbidden.update(map(str, forbidden))
@@ -64,10 +64,10 @@ def foresee_deletion(job_admin: ModelAdmin, request: HttpRequest, ids: list[str]
 def count_followed_up(ids: list[str]) -> int:
     """How many of these jobs' failures have set off another job, such as a refund."""
     count = 0
-    for batch in batches(ids):
+    for chunk in chunks(ids):
         # A dependant loses its `run_when` when it is let go. One with a `step` is a flow's parent.
         released = Dependency.objects.filter(
-            upstream_id__in=batch, outcome="discarded", step=None, job__run_when=None
+            upstream_id__in=chunk, outcome="discarded", step=None, job__run_when=None
         )
         count += released.values("upstream_id").distinct().count()
     return count
@@ -156,7 +156,7 @@ class Bulk:
         return self._perform(eligible)
 
     def _eligible(self, ids: list[str]) -> list[str]:
-        rows = (row for batch in batches(ids) for row in transitions.lock(database(), batch, ""))
+        rows = (row for chunk in chunks(ids) for row in transitions.lock(database(), chunk, ""))
         return [row.id for row in rows if self._applies_to(row)]
 
     def _applies_to(self, row: Row) -> bool:
@@ -196,9 +196,9 @@ class Bulk:
             return False, "Nothing was done: those jobs are gone, or the page was over a day old."
         has_history = self.action.verb != "delete" and 1 < len(ids) <= MAX_JOBS_WITH_HISTORY
         count = 0
-        for batch in batches(ids):
+        for chunk in chunks(ids):
             try:
-                changed = actions.apply_where(self.action.verb, batch, self._applies_to)
+                changed = actions.apply_where(self.action.verb, chunk, self._applies_to)
             except IntegrityError:
                 done = f"{self.action.done} {display.jobs(count)}"
                 return False, f"{done}, and stopped at one that the project's own rows refer to."

@@ -53,7 +53,7 @@ def context(job: Job) -> dict[str, Any]:
         "original": job,
         "has_view_permission": True,
         "badge": display.badge(job),
-        "is_filling_batch": batches.is_line(job.gate),
+        "is_filling_batch": batches.is_filling(job.gate),
         "timeout": job.timeout and display.duration(job.timeout),
         "fair": job.fair and masker.text(job.fair),
         "debounce_until": job.debounce_until and display.exact(job.debounce_until),

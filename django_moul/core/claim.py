@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from django_moul.core.outcomes import Claim, members
 from django_moul.core.rules import Request, Rule
-from django_moul.db import BATCH, Database, Sql
+from django_moul.db import CHUNK, Database, Sql
 
 MOST_AHEAD_BYTES = 2**24  # The long arguments that one claim may read ahead of the free slots.
 
@@ -41,11 +41,11 @@ def _admit(request: Request, rules: Sequence[Rule], free: int, ahead: int) -> Cl
         is_cut_short = len(jobs) < len(picked)
         for rule in rules:
             jobs = rule.admit(request, jobs)
-        # Where the rules turn most jobs away, look further, since others are waiting behind them.
-        if is_cut_short or len(picked) < size or 2 * len(jobs) >= wanted or size >= BATCH:
+        # Where the rules refuse most jobs, look further, since others are waiting behind them.
+        if is_cut_short or len(picked) < size or 2 * len(jobs) >= wanted or size >= CHUNK:
             is_empty = len(jobs) == len(picked) < size == wanted
             return Claimed(jobs[:wanted], is_empty, needs_slot)
-        size = min(4 * size, BATCH)
+        size = min(4 * size, CHUNK)
 
 
 def _pick(request: Request, rules: Sequence[Rule], count: int) -> list[Claim]:

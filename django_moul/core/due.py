@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from django_moul.core import transitions
 from django_moul.core.rules import Workers
-from django_moul.db import BATCH, Database
+from django_moul.db import CHUNK, Database
 
 Subjects = dict[str, set[str]]  # What the due rechecks are about, by their kind.
 Recheck = Callable[[Database, Subjects, Workers], None]
@@ -42,11 +42,11 @@ def next_due(db: Database) -> NextDue:
 
 
 def stage(db: Database) -> int:
-    """Make a batch of due jobs available, and count them. Locked ones have to wait."""
+    """Make a chunk of due jobs available, and count them. Locked ones have to wait."""
     count = 0
     for state in _STATES:
         source = f"{_LATER.format(state)} AND scheduled_at <= ? ORDER BY scheduled_at LIMIT ?"
-        rows = db.many_rows("id, queue", f"{source} @skip_locked", transitions.now(), BATCH)
+        rows = db.many_rows("id, queue", f"{source} @skip_locked", transitions.now(), CHUNK)
         db.update([job_id for job_id, _ in rows], state="available", waits_for=None)
         db.wake_all({queue for _, queue in rows})
         count += len(rows)
@@ -54,10 +54,10 @@ def stage(db: Database) -> int:
 
 
 def take_rechecks(db: Database) -> Subjects:
-    """Delete a batch of due rechecks, and return their subjects by kind."""
+    """Delete a chunk of due rechecks, and return their subjects by kind."""
     db.lock_scheduler()
     source = "moul_recheck WHERE due_at <= ? ORDER BY due_at LIMIT ?"
-    rows = db.many_rows("id, kind, subject", source, transitions.now(), BATCH)
+    rows = db.many_rows("id, kind, subject", source, transitions.now(), CHUNK)
     if rows:
         db.delete("moul_recheck", [recheck_id for recheck_id, _, _ in rows])
     subjects = defaultdict(set)

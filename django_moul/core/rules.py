@@ -71,7 +71,7 @@ class Rule:
     # A claim calls these in this order, with the jobs locked.
 
     def pick(self, request: Request, count: int) -> list[Claim] | None:
-        """Lock the jobs to offer in place of the queue's head. None leaves that to others."""
+        """Lock the jobs to offer instead of the queue's head. None leaves that to others."""
         return None
 
     def unprepared(self, jobs: list[Claim]) -> list[Claim]:
@@ -90,7 +90,7 @@ class Rule:
         return []
 
     def start(self, request: Request, jobs: list[Claim]) -> list[Claim]:
-        """The jobs that do start. This is the place to merge them, or spend what they cost."""
+        """The jobs that do start. Merge them here, or spend what they cost."""
         return jobs
 
     # These follow in later transactions.

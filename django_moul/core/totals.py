@@ -16,7 +16,7 @@ from django.db.models import QuerySet, Sum
 
 from django_moul import models
 from django_moul.core.outcomes import FAILURES, Ending, Outcome
-from django_moul.db import Database, batches
+from django_moul.db import Database, chunks
 
 ALL_TIME = 0  # The minute whose rows are never pruned, and hold the totals of every minute.
 RECENT_MINUTES = 15
@@ -99,7 +99,7 @@ class Totals:
         if not self.unsaved:
             return
         db.lock_scheduler()  # So that no other node writes between this read and the write.
-        for keys in batches(self.unsaved, _SAVED_AT_ONCE):
+        for keys in chunks(self.unsaved, _SAVED_AT_ONCE):
             totals = _stored({*keys, *((ALL_TIME, queue, worker) for _, queue, worker in keys)})
             for minute, queue, worker in keys:
                 self.unsaved[minute, queue, worker].add_to(totals[minute, queue, worker])

@@ -18,7 +18,7 @@ from django_moul.db import notify, tokens
 T = TypeVar("T")
 R = TypeVar("R")
 
-BATCH = 1000  # Rows that one transaction changes, so that none holds locks for long.
+CHUNK = 1000  # Rows that one transaction changes, so that none holds locks for long.
 # For a longer list MySQL trusts its statistics, in which one key, NULL, fills the table.
 KEYS_PER_LOOKUP = 150
 EVERY_VALUE = 2**31 - 1
@@ -37,10 +37,10 @@ class Sql(str):
     """An expression, as opposed to a value, for `Database.update`."""
 
 
-def batches(items: Iterable[T], size: int = BATCH) -> Iterator[list[T]]:
+def chunks(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
     iterator = iter(items)
-    while batch := list(islice(iterator, size)):
-        yield batch
+    while chunk := list(islice(iterator, size)):
+        yield chunk
 
 
 def in_halves(
@@ -297,7 +297,7 @@ def _assignments(to: dict[str, Any], ids: list[Any]) -> tuple[str, list[Any]]:
 def _parts(ids: Collection[Any], own_values: list[dict[Any, Any]]) -> Iterator[list[Any]]:
     """Split ids so that no statement carries too many values of their own, or too long."""
     if not own_values:
-        yield from batches(ids, MAX_LISTED_IDS)
+        yield from chunks(ids, MAX_LISTED_IDS)
         return
     part = []
     characters = 0

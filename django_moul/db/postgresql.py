@@ -8,7 +8,7 @@ from typing import Any
 from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
 from django_moul import compat, serialization
-from django_moul.db.base import LANE_ORDER, Database, batches
+from django_moul.db.base import LANE_ORDER, Database, chunks
 from django_moul.timing import timing
 
 SCHEDULER_LOCK = 0x6D6F756C  # The key of an advisory lock: "moul" in ASCII.
@@ -41,7 +41,7 @@ class PostgreSQL(Database):
     def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
         # Execute wrappers that add parameters, as django-pghistory's does, break `executemany`.
         placeholders = f"({', '.join('?' * len(columns))})"
-        for some in batches(rows, ROWS_PER_INSERT):
+        for some in chunks(rows, ROWS_PER_INSERT):
             values = ", ".join([placeholders] * len(some))
             sql = f"INSERT INTO {table} ({', '.join(columns)}) VALUES {values}"
             self._run(sql, [value for row in some for value in row])

@@ -10,11 +10,11 @@ from typing import overload
 from asgiref.sync import sync_to_async
 
 from django_moul.core.outcomes import Claim, Suspension
-from django_moul.db import Database, batches, database
+from django_moul.db import Database, chunks, database
 from django_moul.exceptions import InvalidJob
 from django_moul.flows import children, waits
 from django_moul.flows.waits import Answer
-from django_moul.jobs.enqueue import BATCH_BYTES, enqueue_within
+from django_moul.jobs.enqueue import CHUNK_BYTES, enqueue_within
 from django_moul.jobs.insert import Prepared
 from django_moul.jobs.layers import finished, traced
 from django_moul.rules.after import Upstream
@@ -48,8 +48,8 @@ def wait_for_children(
         return children.wait_for(db, job, step, (), lambda none: [], when, answer_of)
     with _spooled(jobs) as made, traced() as sending:
 
-        def enqueue(batch: list[Prepared]) -> list[str]:
-            ids = enqueue_within(db, map(sending.with_trace, batch))
+        def enqueue(chunk: list[Prepared]) -> list[str]:
+            ids = enqueue_within(db, map(sending.with_trace, chunk))
             sending.ids += ids
             return ids
 
@@ -59,10 +59,10 @@ def wait_for_children(
 @contextmanager
 def _spooled(jobs: Iterable[Prepared]) -> Iterator[Iterable[Prepared]]:
     """Make all of the jobs now. There may be millions, so they overflow to a temporary file."""
-    with SpooledTemporaryFile(BATCH_BYTES) as file:
+    with SpooledTemporaryFile(CHUNK_BYTES) as file:
         count = 0
-        for batch in batches(jobs):
-            pickle.dump(batch, file)
+        for chunk in chunks(jobs):
+            pickle.dump(chunk, file)
             count += 1
         file.seek(0)
         yield (job for _ in range(count) for job in pickle.load(file))

@@ -21,7 +21,7 @@ from django_moul.core.due import Subjects
 from django_moul.core.outcomes import Claim, Suspension
 from django_moul.core.rules import Workers
 from django_moul.core.transitions import Change, Row
-from django_moul.db import Database, batches
+from django_moul.db import Database, chunks
 from django_moul.exceptions import InvalidJob
 from django_moul.flows import waits
 from django_moul.flows.waits import Answer, Reached
@@ -83,9 +83,9 @@ def _enqueue(
 ) -> int:
     columns = ("job_id", "step", "place", "upstream_id", "outcome")
     total = 0
-    for batch in batches(children):
-        _refuse_cycle(db, job.id, {id for child in batch for id in child.template.after or ()})
-        ids = enqueue([replace(child, lane=child.lane or job.lane) for child in batch])
+    for chunk in chunks(children):
+        _refuse_cycle(db, job.id, {id for child in chunk for id in child.template.after or ()})
+        ids = enqueue([replace(child, lane=child.lane or job.lane) for child in chunk])
         # The new jobs are not committed and the merged ones are locked, so none has finished.
         db.update(ids, watched=True)
         rows = [(job.id, step, place, child, "pending") for place, child in enumerate(ids, total)]
@@ -103,7 +103,7 @@ def _refuse_cycle(db: Database, parent: str, upstream: set[str]) -> None:
     seen = {parent}
     held_up = {parent}
     while held_up:
-        held_up = {id for ids in batches(held_up) for id in db.column(_HELD_UP, ids)} - seen
+        held_up = {id for ids in chunks(held_up) for id in db.column(_HELD_UP, ids)} - seen
         seen |= held_up
         if stuck := held_up & upstream:
             message = f"A child cannot come after {min(stuck)!r}, which waits for its parent."
@@ -207,7 +207,7 @@ def _report_progress(
 
 
 def descendants(db: Database, parents: list[str], *, shared: bool) -> Iterator[list[Row]]:
-    """Lock, a batch at a time, the jobs' children that have not completed, at any depth.
+    """Lock, a chunk at a time, the jobs' children that have not completed, at any depth.
 
     A unique child is *shared* if it also does the work of an enqueue from outside these jobs and
     their descendants. The parents must be locked, which keeps them from enqueueing more.
@@ -220,7 +220,7 @@ def descendants(db: Database, parents: list[str], *, shared: bool) -> Iterator[l
     while unvisited:
         found = db.column(sql, unvisited.popleft(), [*_OPEN, "closed"])
         enqueues.update(found)
-        for ids in batches(sorted(set(found) - seen)):
+        for ids in chunks(sorted(set(found) - seen)):
             rows = transitions.lock(db, ids)
             if not shared:
                 merges = _merges(db, ids)

@@ -21,7 +21,7 @@ from django_moul.core.due import Subjects
 from django_moul.core.outcomes import Claim, Suspension
 from django_moul.core.rules import Workers
 from django_moul.core.transitions import Change, Row
-from django_moul.db import BATCH, Database, notify
+from django_moul.db import CHUNK, Database, notify
 from django_moul.flows import waits
 from django_moul.flows.waits import Answer, Reached
 
@@ -153,11 +153,11 @@ def recheck(db: Database, subjects: Subjects, workers: Workers) -> None:
 
 
 def _deliver(db: Database, topics: set[str]) -> None:
-    """Wake a batch of the jobs for which these topics have an event."""
+    """Wake a chunk of the jobs for which these topics have an event."""
     source = f"{_TO_TOPICS} AND {_HAS_EVENT} LIMIT ?"
-    found = db.many_rows("job_id", source, list(topics), BATCH)
+    found = db.many_rows("job_id", source, list(topics), CHUNK)
     locked = _wake(db, {job_id for (job_id,) in found})
-    if len(found) == BATCH:
+    if len(found) == CHUNK:
         come_back = transitions.recheck if locked else transitions.recheck_soon
         come_back(db, "topic", topics)
 
@@ -192,10 +192,10 @@ def _unsubscribe(db: Database, ids: Collection[str]) -> None:
 
 
 def prune(db: Database, now: datetime) -> int:
-    """Delete a batch of the events that have been kept long enough, and count them."""
+    """Delete a chunk of the events that have been kept long enough, and count them."""
     before = now - timedelta(seconds=conf.settings().keep_events)
     # Ids rise with time, which spares the table an index.
-    oldest = db.rows("SELECT id, emitted_at FROM moul_event ORDER BY id LIMIT ?", BATCH)
+    oldest = db.rows("SELECT id, emitted_at FROM moul_event ORDER BY id LIMIT ?", CHUNK)
     expired = [event_id for event_id, at in oldest if db.moment(at) < before]
     if expired:
         db.yield_write_lock()

@@ -1,11 +1,11 @@
 """One thread that stores the steps of all of a node's jobs, so that they share each commit.
 
 A handler's thread hands its step over and blocks until the commit, which is as durable as one of
-its own. Nothing waits for a batch to fill: whatever arrives during one commit goes in the next.
+its own. Nothing waits for a chunk to fill: whatever arrives during one commit goes in the next.
 On SQLite it decides sleeps and waits for events too, since one event may wake thousands of jobs.
 
 The writer never waits for a row and never reports an error. If anything is unusual it declines the
-batch, and each handler's thread stores its step alone, meeting the wait or the error itself.
+chunk, and each handler's thread stores its step alone, meeting the wait or the error itself.
 """
 
 import os
@@ -21,7 +21,7 @@ from django_moul.exceptions import ClaimLost, InvalidJob, JobCancelled
 from django_moul.flows import steps, waits
 
 IDLE_SECONDS = 1  # After this long without a step, the connection is closed.
-MAX_BATCH = 200
+MAX_CHUNK = 200
 LONGEST_VALUE = 2**16  # Characters. A longer one would hold up the others.
 
 
@@ -61,39 +61,39 @@ class StepWriter:
 
     def _serve(self) -> None:
         while True:
-            batch = [self._requests.get()]
+            chunk = [self._requests.get()]
             with suppress(Exception):  # It has fallen idle, or the database has failed.
-                self._serve_on_one_connection(batch)
-            _release(batch)
+                self._serve_on_one_connection(chunk)
+            _release(chunk)
 
-    def _serve_on_one_connection(self, batch: list[_Request]) -> None:
+    def _serve_on_one_connection(self, chunk: list[_Request]) -> None:
         db = _connect()
         try:
             self._is_possible = steps.can_record_together(db)
             while self._is_possible:
-                more = min(self._requests.qsize(), MAX_BATCH)
-                batch += [self._requests.get() for _ in range(more)]
+                more = min(self._requests.qsize(), MAX_CHUNK)
+                chunk += [self._requests.get() for _ in range(more)]
                 with suppress(IntegrityError):
-                    _store_steps(db, batch)
+                    _store_steps(db, chunk)
                 with suppress(ClaimLost, InvalidJob, JobCancelled):
-                    _decide_waits(db, batch)
-                _release(batch)
-                batch.append(self._requests.get(timeout=IDLE_SECONDS))
+                    _decide_waits(db, chunk)
+                _release(chunk)
+                chunk.append(self._requests.get(timeout=IDLE_SECONDS))
         finally:
             with suppress(Error):
                 db.connection.close()
 
 
-def _store_steps(db: Database, batch: list[_Request]) -> None:
-    new = {request: request.work for request in batch if isinstance(request.work, steps.NewStep)}
+def _store_steps(db: Database, chunk: list[_Request]) -> None:
+    new = {request: request.work for request in chunk if isinstance(request.work, steps.NewStep)}
     if new:
         steps.record_together(db, list(new.values()))
     for request in new:
         request.is_stored = True
 
 
-def _decide_waits(db: Database, batch: list[_Request]) -> None:
-    deciders = {request: request.work for request in batch if callable(request.work)}
+def _decide_waits(db: Database, chunk: list[_Request]) -> None:
+    deciders = {request: request.work for request in chunk if callable(request.work)}
     if not deciders:
         return
     with db.transaction():
@@ -115,7 +115,7 @@ def _connect() -> Database:
     return db
 
 
-def _release(batch: list[_Request]) -> None:
-    for request in batch:
+def _release(chunk: list[_Request]) -> None:
+    for request in chunk:
         request.done.release()
-    batch.clear()
+    chunk.clear()

@@ -6,7 +6,7 @@ from django_moul import serialization
 from django_moul.core import transitions
 from django_moul.core.outcomes import Claim
 from django_moul.core.rules import Request, Rule
-from django_moul.db import BATCH, Database
+from django_moul.db import CHUNK, Database
 from django_moul.exceptions import ClaimLost
 
 # One statement stores the steps of many jobs, and so needs no transaction around it. Its parameters
@@ -61,8 +61,8 @@ def _read_ahead(db: Database, wanted: dict[str, Claim]) -> None:
     """Most jobs have no steps. Any that has many, or long ones, is left to read its own."""
     value = f"CASE WHEN @length(value) > {_LONGEST_READ_AHEAD} THEN NULL ELSE {_VALUE} END"
     source = "moul_step WHERE job_id @in_list LIMIT ?"
-    rows = db.many_rows(f"job_id, name, {value}", source, list(wanted), BATCH)
-    if len(rows) == BATCH:
+    rows = db.many_rows(f"job_id, name, {value}", source, list(wanted), CHUNK)
+    if len(rows) == CHUNK:
         return
     found: dict[str, dict[str, Any]] = {job_id: {} for job_id in wanted}
     for job_id, name, value in rows:

@@ -8,14 +8,14 @@ from itertools import chain, islice
 from django.db import DatabaseError
 
 from django_moul import conf, models, signals
-from django_moul.db import BATCH, Database, database, schema
+from django_moul.db import CHUNK, Database, database, schema
 from django_moul.exceptions import DuplicateJob, InvalidJob
 from django_moul.jobs import after_default
-from django_moul.jobs.insert import Batch, Prepared
+from django_moul.jobs.insert import Chunk, Prepared
 from django_moul.jobs.layers import Unfinished, finished, traced, tracers
 from django_moul.rules import after
 
-BATCH_BYTES = 8 * 2**20  # Arguments held in memory before they are written.
+CHUNK_BYTES = 8 * 2**20  # Arguments held in memory before they are written.
 
 
 def enqueue_one(prepared: Prepared) -> "models.Job":
@@ -35,68 +35,68 @@ def enqueue_many(jobs: Iterable[Prepared]) -> list[str]:
         jobs = _checked(jobs)
         if sending.meta:
             jobs = map(sending.with_trace, jobs)
-        batches = _in_batches(db, jobs)
-        # Making jobs runs the project's code, so the first batch is made before any lock is taken.
-        batches = chain(list(islice(batches, 1)), batches)
-        sending.ids = _submit(db, batches, now=not after_default.must_wait(db))
+        chunks = _in_chunks(db, jobs)
+        # Making jobs runs the project's code, so the first chunk is made before any lock is taken.
+        chunks = chain(list(islice(chunks, 1)), chunks)
+        sending.ids = _submit(db, chunks, now=not after_default.must_wait(db))
     return sending.ids
 
 
 def enqueue_within(db: Database, jobs: Iterable[Prepared]) -> list[str]:
     """Enqueue in a `db.transaction()` of our own. Receivers run once it has let go of its locks."""
-    ids, to_announce = _write(_in_batches(db, jobs))
+    ids, to_announce = _write(_in_chunks(db, jobs))
     db.afterwards(partial(_announce, to_announce))
     return ids
 
 
 def _enqueue_one(prepared: Prepared) -> "models.Job":
     db = database()
-    batch = Batch(db, [prepared], {})
+    chunk = Chunk(db, [prepared], {})
     is_stored = not after_default.must_wait(db)
-    _submit(db, [batch], now=is_stored, is_one_statement=batch.is_one_statement)
-    job = batch.first()
+    _submit(db, [chunk], now=is_stored, is_one_statement=chunk.is_one_statement)
+    job = chunk.first()
     if is_stored and conf.settings().eager:
         job.refresh_from_db()
     return job
 
 
 def _submit(
-    db: Database, batches: Iterable[Batch], *, now: bool, is_one_statement: bool = False
+    db: Database, chunks: Iterable[Chunk], *, now: bool, is_one_statement: bool = False
 ) -> list[str]:
     if now:
-        return _store(db, batches, is_one_statement=is_one_statement)
-    later = _Deferred(db, list(batches))
+        return _store(db, chunks, is_one_statement=is_one_statement)
+    later = _Deferred(db, list(chunks))
     later.register()
     return later.ids
 
 
 def _store(
-    db: Database, batches: Iterable[Batch], *, is_one_statement: bool = False, is_late: bool = False
+    db: Database, chunks: Iterable[Chunk], *, is_one_statement: bool = False, is_late: bool = False
 ) -> list[str]:
     # One statement is atomic by itself, and a transaction would add two round trips to it.
     with nullcontext() if is_one_statement else db.transaction():
-        ids, to_announce = _write(batches, is_late=is_late)
+        ids, to_announce = _write(chunks, is_late=is_late)
     _announce(to_announce)
     drain_if_eager(ids)
     return ids
 
 
 def _write(
-    batches: Iterable[Batch], *, is_late: bool = False
+    chunks: Iterable[Chunk], *, is_late: bool = False
 ) -> tuple[list[str], list[Iterable["models.Job"]]]:
     """Returns the ids, and the new jobs if any receiver is to hear of them."""
     ids: list[str] = []
     to_announce = []
-    for batch in batches:
+    for chunk in chunks:
         try:
-            batch.store(is_late=is_late)
+            chunk.store(is_late=is_late)
         except DatabaseError as error:
             if schema.is_out_of_date(error):
                 raise schema.explain(error) from error
             raise
-        ids += batch.ids
+        ids += chunk.ids
         if signals.job_enqueued.receivers:
-            to_announce.append(batch.new_jobs())
+            to_announce.append(chunk.new_jobs())
     return ids, to_announce
 
 
@@ -125,53 +125,53 @@ def _checked(jobs: Iterable[Prepared]) -> Iterator[Prepared]:
             raise InvalidJob(f"enqueue_many takes what prepare() returns, not {job!r:.100}.")
 
 
-def _in_batches(db: Database, jobs: Iterable[Prepared]) -> Iterator[Batch]:
-    """Consume the jobs a batch at a time, so that memory does not grow with their number."""
+def _in_chunks(db: Database, jobs: Iterable[Prepared]) -> Iterator[Chunk]:
+    """Consume the jobs a chunk at a time, so that memory does not grow with their number."""
     ahead: dict[object, int] = {}
-    batch: list[Prepared] = []
+    chunk: list[Prepared] = []
     size = 0
     for job in jobs:
-        batch.append(job)
+        chunk.append(job)
         size += len(job.args)
-        if len(batch) == BATCH or size > BATCH_BYTES:
-            yield Batch(db, batch, ahead)
-            batch = []
+        if len(chunk) == CHUNK or size > CHUNK_BYTES:
+            yield Chunk(db, chunk, ahead)
+            chunk = []
             size = 0
-    if batch:
-        yield Batch(db, batch, ahead)
+    if chunk:
+        yield Chunk(db, chunk, ahead)
 
 
 class _Deferred:
     """Jobs to store once the default database commits. What can be refused is refused now."""
 
-    def __init__(self, db: Database, batches: list[Batch]) -> None:
+    def __init__(self, db: Database, chunks: list[Chunk]) -> None:
         self.db = db
-        self.batches = batches
-        self.ids = [job_id for batch in batches for job_id in batch.ids]
+        self.chunks = chunks
+        self.ids = [job_id for chunk in chunks for job_id in chunk.ids]
 
     def register(self) -> None:
-        if any(batch.given_ids or batch.dependencies for batch in self.batches):
+        if any(chunk.given_ids or chunk.dependencies for chunk in self.chunks):
             earlier = after_default.pending(_Deferred)
             self._check_ids({job_id for each in earlier for job_id in each.ids})
         after_default.defer(self)
 
     def _check_ids(self, pending: set[str]) -> None:
         """`pending` holds the ids of the jobs that this transaction has already enqueued."""
-        for batch in self.batches:
-            after.check_upstream(self.db, batch.ids, batch.dependencies, pending)
-            taken = batch.taken_id() or min(pending.intersection(batch.ids), default=None)
+        for chunk in self.chunks:
+            after.check_upstream(self.db, chunk.ids, chunk.dependencies, pending)
+            taken = chunk.taken_id() or min(pending.intersection(chunk.ids), default=None)
             if taken:
                 raise DuplicateJob(f"A job with the id {taken!r} exists.")
-            pending.update(batch.ids)
+            pending.update(chunk.ids)
 
     def __call__(self) -> None:
         while True:
             try:
-                _store(self.db, self.batches, is_late=True)
+                _store(self.db, self.chunks, is_late=True)
                 return
             except DuplicateJob:
                 # Another caller has taken an id since our check. Its job will run in place of
                 # ours, so store the others without it.
-                dropped = [batch.drop_taken() for batch in self.batches]
+                dropped = [chunk.drop_taken() for chunk in self.chunks]
                 if not any(dropped):
                     raise

@@ -84,11 +84,11 @@ class Prepared(Struct, frozen=True, gc=False):
     lane: str | None = None  # From its `fair` key.
 
 
-class Batch:
+class Chunk:
     """New jobs that are written together. They have their ids before they are stored."""
 
     def __init__(self, db: Database, jobs: list[Prepared], ahead: dict[object, int]) -> None:
-        """`ahead` counts, over the batches of one call, the jobs in line at each gate."""
+        """`ahead` counts, over the chunks of one call, the jobs in line at each gate."""
         self.db = db
         self.rows: list[dict[str, Any]] = []
         self.given_ids: list[str] = []  # The ids that the caller chose, which may be taken.
@@ -174,7 +174,7 @@ class Batch:
         return set(models.Job.objects.filter(pk__in=self.given_ids).values_list("id", flat=True))
 
     def first(self) -> "models.Job":
-        """The job of a batch of one, or the stored job that it was merged into."""
+        """The job of a chunk of one, or the stored job that it was merged into."""
         if self._first is None:
             self._first = _as_job(self.db, self.rows[0], self._now)
         return self._first

@@ -6,7 +6,7 @@ from django.core.management.base import BaseCommand, CommandError
 
 from django_moul import validation
 from django_moul.core.transitions import FINISHED
-from django_moul.db import batches
+from django_moul.db import chunks
 from django_moul.jobs import registry
 from django_moul.management.terminal import counted, progress
 from django_moul.models import Job, JobQuerySet, Pause
@@ -66,7 +66,7 @@ def _hurry(given: Namespace) -> int:
     ids = list(_backing_off(given).values_list("id", flat=True))
     if given.dry_run:
         return len(ids)
-    return sum(len(apply_where("retry", batch, is_backing_off)) for batch in batches(ids))
+    return sum(len(apply_where("retry", chunk, is_backing_off)) for chunk in chunks(ids))
 
 
 def note_retrying(command: BaseCommand, jobs: JobQuerySet, see: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from django_moul import validation
-from django_moul.db import batches
+from django_moul.db import chunks
 from django_moul.management.actions import note_retrying, selected
 from django_moul.management.terminal import causes_table, counted, table
 from django_moul.masking import Masker
@@ -58,14 +58,14 @@ def list_failed(command: BaseCommand, given: Namespace) -> None:
         raise CommandError("--unmasked needs --json.")
     causes = Counter[tuple[str, str, str, str | None]]()
     header = ("ID", "QUEUE", "WORKER", "ATTEMPTS", "DISCARDED", "ERROR")
-    for batch in batches(_summaries(_oldest_first(jobs))):
+    for chunk in chunks(_summaries(_oldest_first(jobs))):
         rows = [
             (job.id, job.queue, job.worker, job.attempt, _iso(job.discarded_at), error)
-            for job, _, error, _ in batch
+            for job, _, error, _ in chunk
         ]
         text = table(header, rows)
         command.stdout.write(text.partition("\n")[2] if causes else text)
-        causes.update((job.queue, job.worker, job.cause, job.raised_in) for job, *_ in batch)
+        causes.update((job.queue, job.worker, job.cause, job.raised_in) for job, *_ in chunk)
     if not causes:
         command.stdout.write("No failed jobs match.")
         retrying = selected(given).filter(state__in=stats.RETRYING_STATES, cause__isnull=False)
@@ -107,12 +107,12 @@ def _oldest_first(jobs: JobQuerySet) -> list[str]:
 
 
 def _summaries(ids: list[str]) -> Iterator[Summary]:
-    for batch in batches(ids, JOBS_READ_AT_ONCE):
-        yield from masked.summaries(batch)
+    for chunk in chunks(ids, JOBS_READ_AT_ONCE):
+        yield from masked.summaries(chunk)
 
 
 def _failed_in_full(jobs: JobQuerySet, is_unmasked: bool) -> Iterator[dict[str, Any]]:
-    for ids in batches(_oldest_first(jobs), JOBS_READ_AT_ONCE):
+    for ids in chunks(_oldest_first(jobs), JOBS_READ_AT_ONCE):
         found = Job.objects.in_bulk(ids)
         masker_of = {} if is_unmasked else masked.maskers_of(found.values())
         for job in (found[job_id] for job_id in ids if job_id in found):

@@ -13,7 +13,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from django_moul.core.nodes import live
-from django_moul.db import batches, database
+from django_moul.db import chunks, database
 from django_moul.management.terminal import causes_table, counted, span, table
 from django_moul.models import Job, Schedule
 from django_moul.operate import masked, stats
@@ -118,7 +118,7 @@ def _dead_nodes(nodes: list[stats.DeadNodeStatus]) -> str:
 def list_schedules(command: BaseCommand, given: Namespace) -> None:
     search = given.search or ""
     rows = chain(actions.declared(search), _stored_schedules(search))
-    pages = ([entry.masked() for entry in actions.entries(some)] for some in batches(rows))
+    pages = ([entry.masked() for entry in actions.entries(some)] for some in chunks(rows))
     write = command.stdout.write
     if given.json:
         write("[", ending="")
@@ -136,8 +136,8 @@ def list_schedules(command: BaseCommand, given: Namespace) -> None:
 
 
 def _stored_schedules(search: str) -> Iterator[Schedule]:
-    """Read a batch at a time. `iterator()` needs a server-side cursor, which PgBouncer loses."""
-    for ids in batches(actions.stored_rows(search).values_list("pk", flat=True)):
+    """Read a chunk at a time. `iterator()` needs a server-side cursor, which PgBouncer loses."""
+    for ids in chunks(actions.stored_rows(search).values_list("pk", flat=True)):
         yield from actions.stored_rows().filter(pk__in=ids)
 
 

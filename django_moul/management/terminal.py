@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from django.db.models import QuerySet
 
-from django_moul.db import BATCH
+from django_moul.db import CHUNK
 from django_moul.models import Job, Progress
 
 MAX_CAUSES = 15
@@ -50,8 +50,8 @@ def causes_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str
 
 @contextmanager
 def progress(jobs: QuerySet[Job]) -> Iterator[Progress | None]:
-    """A bar, if these jobs take more than one batch and someone is there to watch it."""
-    if sys.stderr.isatty() and (total := jobs.count()) > BATCH:
+    """A bar, if these jobs take more than one chunk and someone is there to watch it."""
+    if sys.stderr.isatty() and (total := jobs.count()) > CHUNK:
         from tqdm import tqdm
 
         with tqdm(total=total, unit=" jobs", leave=False) as bar:

@@ -12,14 +12,14 @@ from django.db.models import QuerySet
 
 from django_moul.core import transitions
 from django_moul.core.transitions import Change, Row
-from django_moul.db import BATCH, Database, batches, database
+from django_moul.db import CHUNK, Database, chunks, database
 from django_moul.exceptions import JobCancelled, JobExecuting
 from django_moul.flows import children, waits
 from django_moul.models import Job, Progress
 from django_moul.operate import references
 from django_moul.rules import after, unique
 
-WINDOW = 50 * BATCH  # Ids read at a time: each read may have to sort all that match.
+WINDOW = 50 * CHUNK  # Ids read at a time: each read may have to sort all that match.
 
 Action = Callable[[Database, list[Row]], int]
 Verb = Literal["retry", "cancel", "delete"]
@@ -42,22 +42,22 @@ def retry_all(jobs: QuerySet[Job], include_cancelled: bool, progress: Progress |
         return _retry(db, wanted)
 
     retried = Retried(
-        _in_batches(_unsliced(jobs).filter(state="discarded"), retry_discarded, progress)
+        _in_chunks(_unsliced(jobs).filter(state="discarded"), retry_discarded, progress)
     )
     retried.cancelled = left_out
     return retried
 
 
 def cancel_all(jobs: QuerySet[Job], progress: Progress | None) -> int:
-    return _in_batches(_unsliced(jobs).exclude(state__in=transitions.FINISHED), _cancel, progress)
+    return _in_chunks(_unsliced(jobs).exclude(state__in=transitions.FINISHED), _cancel, progress)
 
 
 def delete_all(jobs: QuerySet[Job], progress: Progress | None) -> int:
-    return _in_batches(_unsliced(jobs).exclude(state="executing"), delete, progress)
+    return _in_chunks(_unsliced(jobs).exclude(state="executing"), delete, progress)
 
 
 def apply_where(verb: Verb, ids: list[str], is_wanted: Callable[[Row], bool]) -> list[str]:
-    """Act on those of a batch of jobs that are wanted once they are locked, and name them."""
+    """Act on those of a chunk of jobs that are wanted once they are locked, and name them."""
     action = {"retry": _retry, "cancel": _cancel, "delete": delete}[verb]
     wanted: list[Row] = []
 
@@ -196,9 +196,9 @@ def _apply(action: Action, ids: list[str], tries: int = 3) -> int:
     return _apply(action, ids, tries - 1)
 
 
-def _in_batches(jobs: QuerySet[Job], action: Action, progress: Progress | None) -> int:
+def _in_chunks(jobs: QuerySet[Job], action: Action, progress: Progress | None) -> int:
     total = 0
-    for count in map(partial(_apply, action), batches(_ids(jobs))):
+    for count in map(partial(_apply, action), chunks(_ids(jobs))):
         total += count
         if progress:
             progress(count)

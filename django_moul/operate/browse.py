@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 from django.db.models import BigIntegerField, ExpressionWrapper, F, Q
 from django.db.models.functions import Lower
 
-from django_moul.db import batches, database
+from django_moul.db import chunks, database
 from django_moul.models import Job, JobQuerySet
 from django_moul.operate.filters import Filters
 from django_moul.operate.search import JOBS_TESTED_AT_ONCE, Search
@@ -95,7 +95,7 @@ def older_than(jobs: JobQuerySet, place: Position | None, column: str = "sequenc
 def _walk(filters: Filters, search: Search, before: Position | None) -> Iterator[_Candidates]:
     """Matches, a few at a time, each time with the place reached. The last place is None."""
     for candidates, reached in _candidates(filters, search, before):
-        parts = list(batches(candidates, JOBS_TESTED_AT_ONCE)) or [[]]
+        parts = list(chunks(candidates, JOBS_TESTED_AT_ONCE)) or [[]]
         for part in parts:
             ids = set(search.keep_matches([job.id for job in part]))
             yield [job for job in part if job.id in ids], reached if part is parts[-1] else part[-1]

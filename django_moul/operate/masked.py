@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from django.db.models.functions import Substr
 
 from django_moul import serialization
-from django_moul.db import batches, database
+from django_moul.db import chunks, database
 from django_moul.fields import AsWritten
 from django_moul.masking import LONGEST_STEP_VALUE, Masker
 from django_moul.models import Job
@@ -82,8 +82,8 @@ def _summary(
 def step_values(ids: Iterable[str]) -> defaultdict[str, dict[str, Any]]:
     """By job, and then by step. A job without steps has an empty dict."""
     found = defaultdict[str, dict[str, Any]](dict)
-    for batch in batches(ids):
-        for job_id, name, value in database().rows(_STEPS, batch):
+    for chunk in chunks(ids):
+        for job_id, name, value in database().rows(_STEPS, chunk):
             if value and len(value) <= LONGEST_STEP_VALUE:
                 found[job_id][name] = serialization.loads(value)
     return found

@@ -9,7 +9,7 @@ from django.db import IntegrityError
 
 from django_moul import conf
 from django_moul.core import transitions
-from django_moul.db import BATCH, Database, database, in_halves
+from django_moul.db import CHUNK, Database, database, in_halves
 from django_moul.operate import actions, references
 from django_moul.operate.references import Column
 
@@ -26,7 +26,7 @@ _NEEDS = {
 }
 
 
-# Deletes what it can of the jobs that ended between two times, and yields each batch's count.
+# Deletes what it can of the jobs that ended between two times, and yields each chunk's count.
 Walk = Callable[[datetime, datetime], Iterator[int]]
 
 
@@ -57,7 +57,7 @@ class Sweep:
 
 
 def prune_jobs(keep: Callable[[str], float], sweeps: dict[str, Sweep]) -> Iterator[int]:
-    """Works a batch at each step, and yields how many jobs that deleted.
+    """Works a chunk at each step, and yields how many jobs that deleted.
 
     `keep` gives the seconds for which a worker's completed jobs stay. A caller that prunes again
     and again passes the same `sweeps` each time, at first empty.
@@ -99,7 +99,7 @@ def _prune_discarded(since: datetime, until: datetime) -> Iterator[int]:
             ids = db.column(
                 """SELECT id FROM moul_job @index(moul_failed)
                 WHERE state = 'discarded' AND discarded_at BETWEEN ? AND ? LIMIT ? OFFSET ?""",
-                *(since, until, BATCH, skipped),
+                *(since, until, CHUNK, skipped),
             )
         if not ids:
             return
@@ -115,7 +115,7 @@ def _oldest(
         return db.rows(
             f"""SELECT id, completed_at FROM {_COMPLETED} AND worker = ?
             AND completed_at BETWEEN ? AND ? ORDER BY completed_at LIMIT ? OFFSET ?""",
-            *(worker, since, until, BATCH, skipped),
+            *(worker, since, until, CHUNK, skipped),
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from django.db import connections, router
 from django.db.models import DO_NOTHING, ForeignObjectRel, QuerySet
 
-from django_moul.db import Database, batches
+from django_moul.db import Database, chunks
 from django_moul.models import Job, alias
 
 IDS_PER_QUERY = 500  # An old SQLite takes fewer than a thousand parameters.
@@ -32,12 +32,12 @@ def delete_own_rows(db: Database, ids: list[str]) -> None:
 
 
 def referring_rows(ids: Iterable[str]) -> Iterator[tuple[ForeignObjectRel, QuerySet[Any]]]:
-    """For each of the project's keys and each batch of these jobs, the rows that refer to them."""
+    """For each of the project's keys and each chunk of these jobs, the rows that refer to them."""
     relations = [relation for relation in _relations() if not _is_ours(relation)]
-    for batch in batches(ids) if relations else ():
+    for chunk in chunks(ids) if relations else ():
         for relation in relations:
             rows = relation.field.model._base_manager.using(alias())
-            yield relation, rows.filter(**{f"{relation.field.attname}__in": batch})
+            yield relation, rows.filter(**{f"{relation.field.attname}__in": chunk})
 
 
 def keeping_columns(db: Database) -> set[Column]:
@@ -58,7 +58,7 @@ def kept_by(columns: Iterable[Column], ids: list[str]) -> set[str]:
     kept: set[str] = set()
     for database_alias, table, name in columns:
         with connections[database_alias].cursor() as cursor:
-            for some in batches(ids, IDS_PER_QUERY):
+            for some in chunks(ids, IDS_PER_QUERY):
                 listed = ", ".join(["%s"] * len(some))
                 sql = f"SELECT DISTINCT {name} FROM {table} WHERE {name} IN ({listed})"
                 cursor.execute(sql, some)

@@ -16,7 +16,7 @@ from django.db.models import F, Func, Lookup, Q, TextField
 from django.db.models.lookups import Contains, Regex
 
 from django_moul import masking, serialization, validation
-from django_moul.db import batches
+from django_moul.db import chunks
 from django_moul.exceptions import InvalidJob
 from django_moul.fields import AsWritten
 from django_moul.models import Job, JobQuerySet, State
@@ -160,8 +160,8 @@ def probably_meant(text: str, workers: Collection[str]) -> str | None:
 def matching_ids(jobs: JobQuerySet, search: Search) -> Iterator[str]:
     """Every match among these jobs, in no order, however long that takes."""
     candidates = list(search.narrow(jobs).order_by().values_list("id", flat=True))
-    for batch in batches(candidates, JOBS_TESTED_AT_ONCE):
-        yield from search.keep_matches(batch)
+    for chunk in chunks(candidates, JOBS_TESTED_AT_ONCE):
+        yield from search.keep_matches(chunk)
 
 
 def matching(jobs: JobQuerySet, text: str) -> JobQuerySet:

@@ -6,7 +6,7 @@ from typing import Any
 
 from django.utils import timezone
 
-from django_moul.db import batches
+from django_moul.db import chunks
 from django_moul.models import Selection, Submission
 
 KEEP = timedelta(days=1)
@@ -42,8 +42,8 @@ def save_selection(ids: list[str]) -> str:
     token = secrets.token_hex(16)
     now = timezone.now()
     Selection.objects.filter(created_at__lt=now - KEEP).delete()
-    for batch in batches(ids):
-        Selection.objects.create(token=token, created_at=now, ids=batch)
+    for chunk in chunks(ids):
+        Selection.objects.create(token=token, created_at=now, ids=chunk)
     return token
 
 

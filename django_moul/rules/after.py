@@ -18,10 +18,10 @@ from django_moul import serialization
 from django_moul.core import transitions
 from django_moul.core.outcomes import Claim
 from django_moul.core.transitions import Change, Row
-from django_moul.db import BATCH, Database, batches
+from django_moul.db import CHUNK, Database, chunks
 from django_moul.exceptions import InvalidJob, JobSuperseded, UpstreamDeleted
 
-TWIN = "twin"  # A unique job that takes the result of another, or runs if that one fails.
+DUPLICATE = "twin"  # A unique job that takes another's result, or runs if that one fails.
 SUPERSEDED = "newer"  # A debounced job that takes the result of a newer one, and never runs.
 
 Dependencies = dict[str, tuple[str, ...]]  # Upstream ids by dependant.
@@ -63,7 +63,7 @@ def check_upstream(
 ) -> None:
     """Each upstream job must be stored or earlier among the new, which also rules out cycles."""
     known = set(known)
-    for ids in batches({upstream for after in dependencies.values() for upstream in after}):
+    for ids in chunks({upstream for after in dependencies.values() for upstream in after}):
         known.update(db.keep(ids))
     for job_id in new:
         for upstream in dependencies.get(job_id, ()):
@@ -77,7 +77,7 @@ def link(db: Database, dependencies: Dependencies) -> None:
     edges = (
         (job, upstream, "pending") for job, after in dependencies.items() for upstream in after
     )
-    for rows in batches(edges):
+    for rows in chunks(edges):
         db.insert("moul_dependency", ("job_id", "upstream_id", "outcome"), rows)
         transitions.recheck(db, "upstream", {upstream for _, upstream, _ in rows})
     transitions.recheck(db, "dependant", [job for job, after in dependencies.items() if not after])
@@ -103,7 +103,7 @@ def follow_upstream(db: Database, ids: set[str]) -> dict[str, Counter[str]]:
         for _, job_id, former in copied:
             changes[job_id][former] -= 1
             changes[job_id][outcome] += 1
-        if len(copied) == BATCH:
+        if len(copied) == CHUNK:
             transitions.recheck(db, "upstream", upstream)
         else:
             # An open transaction has locked what is left, perhaps by deleting a dependant.
@@ -147,9 +147,9 @@ def _other_than(outcome: str) -> list[str]:
 
 
 def _copy(db: Database, outcome: str, upstream: list[str], locking: str) -> Sequence[Any]:
-    """Update a batch of stale copies. Returns the id, dependant and former outcome of each."""
+    """Update a chunk of stale copies. Returns the id, dependant and former outcome of each."""
     source = f"{_STALE} LIMIT ? {locking}"
-    stale = db.many_rows("id, job_id, outcome", source, upstream, _other_than(outcome), BATCH)
+    stale = db.many_rows("id, job_id, outcome", source, upstream, _other_than(outcome), CHUNK)
     db.update([row[0] for row in stale], table="moul_dependency", outcome=outcome)
     return stale
 
@@ -193,7 +193,7 @@ def _decision(
         return None if pending else release
 
     if row.run_when == SUPERSEDED and (discarded or deleted):
-        why = "A newer job started in its place, and has since been discarded or deleted."
+        why = "A newer job started instead, and has since been discarded or deleted."
         return transitions.discard(JobSuperseded(why), now)
 
     # The others run only if an upstream job fails.
@@ -201,7 +201,7 @@ def _decision(
         return release
     if pending:
         return None
-    result = _upstream_result(db, row.id) if row.run_when in (TWIN, SUPERSEDED) else None
+    result = _upstream_result(db, row.id) if row.run_when in (DUPLICATE, SUPERSEDED) else None
     return {"state": "completed", "completed_at": now, "result": result}
 
 

@@ -4,13 +4,13 @@ Jobs that may share a batch form a group. A batch is claimed as one `Claim`, tha
 job, which carries the others. So it takes one slot, and one start under a limit.
 
 A claim that picks such a job looks further down the queue for more of its group. If they are too
-few and too recent, they are parked in the group's line: they become `waiting`, behind a gate that
-is named after the group (see `gates.py`), and hold no slot. A later claim takes the line along,
+few and too recent, they are parked: they become `waiting`, behind a gate that is named after the
+group (see `gates.py`), and hold no slot. A later claim takes the parked jobs along,
 either because its own jobs fill the batch, or because a recheck at the end of the wait has made
-the line's first job available again.
+the first of them available again.
 
-No job is stranded, because a line always has a recheck, or a job of its gate that is available.
-Nodes change lines one at a time, under `lock_scheduler`.
+No job is stranded, because a gate with parked jobs always has a recheck, or an available job.
+Nodes park and release jobs one node at a time, under `lock_scheduler`.
 """
 
 import math
@@ -24,8 +24,7 @@ from django_moul.core.claim import read_arguments
 from django_moul.core.due import Subjects
 from django_moul.core.outcomes import Claim, new_token
 from django_moul.core.rules import Request, Rule, Workers
-from django_moul.db import Database
-from django_moul.db import batches as in_groups
+from django_moul.db import Database, chunks
 from django_moul.rules import gates, limits, unique
 from django_moul.rules.deferred_keys import Keys, decodes_own_types
 
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
     from django_moul.jobs.batching import Batching
 
 LOOK_AHEAD = 500  # The most jobs that one claim reads, unless a single batch is larger.
-# In a backlog every job is overdue, and many groups may be mixed together. A line then gets this
+# In a backlog every job is overdue, and many groups may be mixed together. A group then gets this
 # long to fill from the jobs behind it, or each batch would be only as large as one claim can see.
 SORTING_SECONDS = 1
 CLOCK_ERROR_SECONDS = 0.001  # A due time loses some precision on its way through a float.
@@ -53,14 +52,16 @@ _IS_PARKED = "state = (SELECT 'waiting')"
 Group = tuple[str, ...]  # What the jobs of one batch have in common.
 
 
-class _Line(NamedTuple):
+class _Waiting(NamedTuple):
+    """The parked jobs of one group."""
+
     length: int = 0
     oldest: float = math.inf  # When the job that has waited longest was due.
     worker: str = ""
     queue: str = ""
 
 
-def is_line(gate: str | None) -> bool:
+def is_filling(gate: str | None) -> bool:
     return gate is not None and gate.startswith(_PREFIX)
 
 
@@ -88,7 +89,7 @@ class Batches(Rule):
         return self._joining(jobs)
 
     def start(self, request: Request, jobs: list[Claim]) -> list[Claim]:
-        """Put batches in place of the jobs that belong in one.
+        """Replace the jobs that belong in a batch with their batches.
 
         One claim deals with one worker, priority and lane. Other such jobs stay in the queue.
         """
@@ -135,7 +136,7 @@ class _Gathering:
         self.queue = picks[0].queue
         self.now = transitions.now().timestamp()
         self.has_more_behind = False  # The worker's jobs seem to go on past those that were read.
-        self.unique_keys: set[str] = set()  # Of the jobs seen so far; their twins are passed over.
+        self.unique_keys: set[str] = set()  # Of the jobs seen so far; their duplicates are skipped.
         self.left_gates: set[str] = set()  # Each needs a recheck, for the jobs still behind it.
 
     def run(self, lane: str, candidates: list[Claim]) -> list[Claim]:
@@ -143,20 +144,20 @@ class _Gathering:
         for job in candidates:
             groups[self.groups[job]].append(job)
         names = {group: self._gate_of(lane, group) for group in groups}
-        stored = _lines(self.db, list(names.values()))
-        lines = {group: stored.get(names[group], _Line()) for group in groups}
+        stored = _waiting_at(self.db, list(names.values()))
+        waiting = {group: stored.get(names[group], _Waiting()) for group in groups}
         picked = {job.id for job in self.picks}
         starts = {group: [job for job in groups[group] if job.id in picked] for group in groups}
         ready = {
-            group: self._is_ready(lines[group], found, len(starts[group]))
+            group: self._is_ready(waiting[group], found, len(starts[group]))
             for group, found in groups.items()
         }
         parked = {
-            group: self._read_line(names[group])
+            group: self._read_parked(names[group])
             for group in groups
-            if ready[group] and starts[group] and lines[group].length
+            if ready[group] and starts[group] and waiting[group].length
         }
-        if self.groups.unknown([job for line in parked.values() for job in line]):
+        if self.groups.unknown([job for jobs in parked.values() for job in jobs]):
             return []
         batches = []
         for group, found in groups.items():
@@ -165,7 +166,7 @@ class _Gathering:
                 joining = [job for job in parked[group] if self.groups[job] == group]
                 found = self._in_order(found + joining)
             if not ready[group]:
-                self._park(names[group], lines[group], found)
+                self._park(names[group], waiting[group], found)
             elif starts[group]:
                 batches += self._form_batches(found, starts[group])
         transitions.recheck(self.db, "gate", self.left_gates)
@@ -188,7 +189,7 @@ class _Gathering:
         picked = {job.id for job in self.picks}
         return self._usable(self.picks + [job for job in following if job.id not in picked])
 
-    def _read_line(self, gate: str) -> list[Claim]:
+    def _read_parked(self, gate: str) -> list[Claim]:
         source = f"{_GATED} gate = ? AND {_IS_PARKED} AND queue = ? {_FIRST}"
         self.left_gates.add(gate)
         return self._usable(self.request.read(source, gate, self.queue, self.batching.size))
@@ -213,21 +214,21 @@ class _Gathering:
         read_arguments(self.db, usable)
         return usable
 
-    def _is_ready(self, line: _Line, found: list[Claim], picked: int) -> bool:
-        if self.request.flush or line.length + len(found) >= self.batching.size:
+    def _is_ready(self, waiting: _Waiting, found: list[Claim], picked: int) -> bool:
+        if self.request.flush or waiting.length + len(found) >= self.batching.size:
             return True
         # A pick with no other job of its group in sight gains nothing by waiting for the backlog.
-        is_filling = self.has_more_behind and self.batching.wait > 0 and len(found) > picked
-        return not is_filling and self._deadline(line, found) <= self.now + CLOCK_ERROR_SECONDS
+        may_fill = self.has_more_behind and self.batching.wait > 0 and len(found) > picked
+        return not may_fill and self._deadline(waiting, found) <= self.now + CLOCK_ERROR_SECONDS
 
-    def _deadline(self, line: _Line, found: list[Claim]) -> float:
-        return min(line.oldest, *[job.due for job in found]) + self.batching.wait
+    def _deadline(self, waiting: _Waiting, found: list[Claim]) -> float:
+        return min(waiting.oldest, *[job.due for job in found]) + self.batching.wait
 
-    def _park(self, gate: str, line: _Line, found: list[Claim]) -> None:
+    def _park(self, gate: str, waiting: _Waiting, found: list[Claim]) -> None:
         self.db.update([job.id for job in found], state="waiting", gate=gate)
         self.left_gates.update(job.gate for job in found if job.gate)
-        if any(job.due < line.oldest for job in found):  # Otherwise its recheck is soon enough.
-            deadline = self._deadline(line, found)
+        if any(job.due < waiting.oldest for job in found):  # Otherwise its recheck is soon enough.
+            deadline = self._deadline(waiting, found)
             if deadline <= self.now:
                 deadline = self.now + min(self.batching.wait, SORTING_SECONDS)
             _recheck_at(self.db, gate, deadline)
@@ -239,7 +240,7 @@ class _Gathering:
         # Every job of a group has the same limit, which the picks have already passed.
         gate = starts[0].gate
         batches = []
-        for members in in_groups(unique.start(self.db, jobs[: count * size]), size):
+        for members in chunks(unique.start(self.db, jobs[: count * size]), size):
             first, *others = members
             self._move_to(gate, [first])
             self._move_to(None, others)
@@ -262,49 +263,49 @@ class _Gathering:
 def recheck(db: Database, subjects: Subjects, workers: Workers) -> None:
     """Act on the rechecks of gates: those of batches here, and the others in `gates`."""
     names = subjects["gate"]
-    others = {gate for gate in names if not is_line(gate)}
+    others = {gate for gate in names if not is_filling(gate)}
     now = transitions.now().timestamp()
-    for gate, line in _lines(db, list(names - others)).items():
-        batching = _batching(workers, line.worker)
+    for gate, waiting in _waiting_at(db, list(names - others)).items():
+        batching = _batching(workers, waiting.worker)
         if not batching:
             others.add(gate)  # Its worker no longer has a batch handler.
             continue
-        deadline = line.oldest + batching.wait
-        if line.length >= batching.size or deadline <= now + CLOCK_ERROR_SECONDS:
-            _release_first(db, gate, line)
+        deadline = waiting.oldest + batching.wait
+        if waiting.length >= batching.size or deadline <= now + CLOCK_ERROR_SECONDS:
+            _release_first(db, gate, waiting)
         else:
             _recheck_at(db, gate, deadline)
     gates.release(db, others, workers)
 
 
 def end_waits(db: Database, served: Collection[str]) -> bool:
-    """Release the first job of every line in these queues, or in all. False if there was none."""
+    """Release the first job of every group in these queues, or in all. False if there was none."""
     db.lock_scheduler()
     # ";" is the character that follows ":".
     names = db.distinct("gate", f"{_GATED} gate > ? AND gate < ?", _PREFIX, _PREFIX[:-1] + ";")
-    lines = _lines(db, names)
-    wanted = [gate for gate, line in lines.items() if not served or line.queue in served]
-    released = [_release_first(db, gate, lines[gate]) for gate in wanted]
+    waiting = _waiting_at(db, names)
+    wanted = [gate for gate, waiting in waiting.items() if not served or waiting.queue in served]
+    released = [_release_first(db, gate, waiting[gate]) for gate in wanted]
     return any(released)
 
 
-def _release_first(db: Database, gate: str, line: _Line) -> bool:
+def _release_first(db: Database, gate: str, waiting: _Waiting) -> bool:
     sql = f"SELECT id FROM {_GATED} gate = ? AND {_IS_PARKED} AND queue = ? {_FIRST}"
-    first = db.column(sql, gate, line.queue, 1)
+    first = db.column(sql, gate, waiting.queue, 1)
     if first:
         db.update(first, state="available")
-        db.wake(line.queue)
+        db.wake(waiting.queue)
     else:  # Other transactions have them all locked.
         transitions.recheck_soon(db, "gate", [gate])
     return bool(first)
 
 
-def _lines(db: Database, names: list[str]) -> dict[str, _Line]:
-    """The lines that hold any job, by gate."""
+def _waiting_at(db: Database, names: list[str]) -> dict[str, _Waiting]:
+    """The groups that have any job parked, by gate."""
     sql = f"""SELECT gate, COUNT(*), MIN(@epoch(scheduled_at)), MIN(worker), MIN(queue)
         FROM {_GATED} gate @in_list AND {_IS_PARKED} GROUP BY gate"""
     rows = db.rows(sql, names) if names else []
-    return {gate: _Line(length, float(due), *names) for gate, length, due, *names in rows}
+    return {gate: _Waiting(length, float(due), *names) for gate, length, due, *names in rows}
 
 
 def _recheck_at(db: Database, gate: str, seconds: float) -> None:

@@ -1,10 +1,10 @@
-"""Taking turns among the keys of a queue.
+"""Sharing the slots fairly among the keys of a queue.
 
 Each `fair` key has a lane, and jobs without a key share one more. The index of available jobs is
 ordered by queue, priority and lane, so a node can step from one lane to the next at a fixed cost,
 however many lanes there are and however long each is. It goes round them, remembering where it
 stopped. A free slot goes to the lane that has the fewest jobs executing on all nodes, and among
-equals to the one whose turn is next. Enqueueing counts nothing and locks nothing.
+equals to the one that comes next. Enqueueing counts nothing and locks nothing.
 The jobs that a limit holds back are let through in the same way; see `next_at_gate`.
 
 A lane's name begins with a hexadecimal digest, so the plain lane sorts last. The ordinary claim
@@ -136,7 +136,7 @@ class Fairness(Rule):
 def next_at_gate(
     db: Database, parked: str, gate: str, queue: str, priority: int, count: int
 ) -> list[str]:
-    """Lock the `count` jobs whose turn it is to pass a gate. `parked` is the source of its jobs."""
+    """Lock the `count` jobs that are next to pass a gate. `parked` is the source of its jobs."""
     sql = """SELECT lane, COUNT(*) FROM moul_job @index(moul_gated)
         WHERE gate = ? AND state = (SELECT 'executing') GROUP BY lane"""
     held = Counter(dict(db.rows(sql, gate)))
@@ -163,7 +163,7 @@ class _Lanes:
         self.source = f"{source} AND queue = ? AND priority = ?"
         self.params = params
         self.held = held
-        self.fronts: dict[str, list[Any]] = {}  # Each lane's first rows, in the order of turns.
+        self.fronts: dict[str, list[Any]] = {}  # Each lane's first rows, in rotation order.
         self.ended: set[str] = set()  # The lanes that have no more jobs than have been read.
 
     def deal(self, start: str, count: int) -> list[Any]:
@@ -175,9 +175,9 @@ class _Lanes:
         while True:
             self._meet_idle_lanes(following, count)
             shares = self._share(count)
-            unread = {lane: place + 1 for lane, place in shares if place >= len(self.fronts[lane])}
+            unread = {lane: index + 1 for lane, index in shares if index >= len(self.fronts[lane])}
             if not unread:
-                return [self.fronts[lane][place] for lane, place in shares]
+                return [self.fronts[lane][index] for lane, index in shares]
             self._read(list(unread), depth=max(unread.values()))
 
     def _go_round(self, start: str, page: int) -> Iterator[str]:
@@ -204,24 +204,24 @@ class _Lanes:
             idle += not self.held[lane]
 
     def _share(self, count: int) -> list[tuple[str, int]]:
-        """Give one slot after another to the lane that holds fewest, as a place in that lane."""
+        """Give one slot after another to the lane that holds fewest, as an index into that lane."""
         waiting = [
-            (self.held[lane], turn, lane, 0)
-            for turn, lane in enumerate(self.fronts)
+            (self.held[lane], order, lane, 0)
+            for order, lane in enumerate(self.fronts)
             if self._has(lane, 0)
         ]
         heapq.heapify(waiting)
         shares: list[tuple[str, int]] = []
         while waiting and len(shares) < count:
-            holds, turn, lane, place = heapq.heappop(waiting)
-            shares.append((lane, place))
-            if self._has(lane, place + 1):
-                heapq.heappush(waiting, (holds + 1, turn, lane, place + 1))
+            holds, order, lane, index = heapq.heappop(waiting)
+            shares.append((lane, index))
+            if self._has(lane, index + 1):
+                heapq.heappush(waiting, (holds + 1, order, lane, index + 1))
         return shares
 
-    def _has(self, lane: str, place: int) -> bool:
-        """Whether a lane has a job at this place, for all that we know."""
-        return lane not in self.ended or place < len(self.fronts[lane])
+    def _has(self, lane: str, index: int) -> bool:
+        """Whether a lane has a job at this index, for all that we know."""
+        return lane not in self.ended or index < len(self.fronts[lane])
 
     def _read(self, lanes: list[str], depth: int) -> None:
         found = defaultdict(list)

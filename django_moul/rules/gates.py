@@ -3,7 +3,7 @@
 A gate is the name that jobs share when one limit, or one pause, applies to them all. A job that
 meets a closed gate is parked as `waiting`, out of the way of other jobs. Whenever a job of that
 gate changes state, or its rate allows, a node rechecks the gate and makes as many available again
-as there is room for. Only the check at claim time is relied on to keep a limit, and nodes make it
+as may start. Only the check at claim time is relied on to keep a limit, and nodes make it
 one at a time, under `lock_scheduler`.
 
 No job is stranded, because a gate with parked jobs always has a job that is running, a job that is
@@ -24,7 +24,7 @@ from django_moul.db.base import LANE_ORDER
 from django_moul.options import PLAIN_LANE
 from django_moul.rules import fairness, limits, pauses
 from django_moul.rules.deferred_keys import Keys, decodes_own_types
-from django_moul.rules.limits import Limit, Room
+from django_moul.rules.limits import Allowance, Limit
 
 MOST_RELEASED = 200  # Jobs made available at once. Claiming them releases the next.
 LONGEST_RECHECK_SECONDS = 60  # However slow a rate is, since a deploy may raise it.
@@ -35,8 +35,8 @@ _GATED = "moul_job @index(moul_gated) WHERE gate = ? AND state = (SELECT '{}')"
 _PARKED = _GATED.format("waiting")
 
 
-class _Place(NamedTuple):
-    """Where a job stands at its gate. Places in one lane sort in claim order."""
+class _Position(NamedTuple):
+    """Where a job stands at its gate. Positions in one lane sort in claim order."""
 
     priority: int
     lane: str
@@ -109,7 +109,7 @@ def _park_beyond_limits(
     """Park the jobs that may not start, and return the others."""
     db.lock_scheduler()
     by_gate, to_recheck = _assign_gates(db, jobs, workers, gates)
-    left = {gate: room.jobs for gate, room in limits.room(db, by_gate).items()}
+    left = {gate: allowance.jobs for gate, allowance in limits.allowances(db, by_gate).items()}
     behind, with_parked = _behind_parked_jobs(db, jobs, left)
     admitted = []
     parked = []
@@ -159,30 +159,32 @@ def _behind_parked_jobs(
 ) -> tuple[set[str], set[str]]:
     """The jobs that would overtake a parked job, and which of these gates have any parked."""
     queue = jobs[0].queue
-    lines = {gate: _line(db, gate, "waiting", queue, 1) for gate in left}
-    first_parked = {gate: line[0] for gate, line in lines.items() if line}
-    with_room = {gate for gate in first_parked if left[gate] > 0}
-    gate_of = {job.id: job.gate for job in jobs if job.gate and job.gate in with_room}
+    fronts = {gate: _first_at(db, gate, "waiting", queue, 1) for gate in left}
+    first_parked = {gate: front[0] for gate, front in fronts.items() if front}
+    open_gates = {gate for gate in first_parked if left[gate] > 0}
+    gate_of = {job.id: job.gate for job in jobs if job.gate and job.gate in open_gates}
     sql = f"SELECT {_ORDER}, id FROM @by_id(moul_job) WHERE id @in_list"
     rows = db.rows(sql, list(gate_of)) if gate_of else []
     first_in_lane = cache(partial(_first_in_lane, db, queue))
     behind = set()
-    for place in map(_Place._make, rows):
-        gate = gate_of[place.id]
+    for position in map(_Position._make, rows):
+        gate = gate_of[position.id]
         first = first_parked[gate]
-        rival: _Place | None = first
-        if first.priority == place.priority and first.lane != place.lane:
-            # Lanes take turns, so only a job of its own lane can be ahead of it.
-            rival = first_in_lane(gate, place.priority, place.lane)
-        if rival and rival < place:
-            behind.add(place.id)
+        rival: _Position | None = first
+        if first.priority == position.priority and first.lane != position.lane:
+            # Lanes are served in rotation, so only a job of its own lane can be ahead of it.
+            rival = first_in_lane(gate, position.priority, position.lane)
+        if rival and rival < position:
+            behind.add(position.id)
     return behind, set(first_parked)
 
 
-def _first_in_lane(db: Database, queue: str, gate: str, priority: int, lane: str) -> _Place | None:
+def _first_in_lane(
+    db: Database, queue: str, gate: str, priority: int, lane: str
+) -> _Position | None:
     source = f"{_PARKED} AND queue = ? AND priority = ? AND lane = ? {LANE_ORDER} LIMIT 1"
     rows = db.rows(f"SELECT {_ORDER}, id FROM {source}", gate, queue, priority, lane)
-    return _Place(*rows[0]) if rows else None
+    return _Position(*rows[0]) if rows else None
 
 
 def release(db: Database, gates: set[str], workers: Workers) -> None:
@@ -190,17 +192,17 @@ def release(db: Database, gates: set[str], workers: Workers) -> None:
     not_paused = gates.difference(pauses.closed(db, list(gates)))
     parked_in = {gate: db.distinct("queue", _PARKED, gate) for gate in not_paused}
     parked_in = {gate: queues for gate, queues in parked_in.items() if queues}
-    rooms = limits.room(db, _limits_of(db, parked_in, workers))
+    allowances = limits.allowances(db, _limits_of(db, parked_in, workers))
     released: dict[str, str] = {}  # Gates, by job.
     delays = {}
     for gate, queues in parked_in.items():
-        room = rooms.get(gate, Room(MOST_RELEASED, None))
-        if room.jobs > 0:
+        allowance = allowances.get(gate, Allowance(MOST_RELEASED, None))
+        if allowance.jobs > 0:
             for queue in queues:
-                ids = _parked_in_front(db, gate, queue, min(room.jobs, MOST_RELEASED))
+                ids = _parked_in_front(db, gate, queue, min(allowance.jobs, MOST_RELEASED))
                 released |= dict.fromkeys(ids, gate)
-        elif room.grows_in is not None:
-            delays[gate] = min(room.grows_in, LONGEST_RECHECK_SECONDS)
+        elif allowance.grows_in is not None:
+            delays[gate] = min(allowance.grows_in, LONGEST_RECHECK_SECONDS)
     rows = transitions.lock(db, released, "@skip_locked") if released else []
     db.update([row.id for row in rows if row.state == "waiting"], state="available")
     db.wake_all({row.queue for row in rows})
@@ -233,22 +235,22 @@ def _recheck_within(db: Database, gate: str, seconds: float) -> None:
         transitions.recheck(db, "gate", [gate], due)
 
 
-def _parked_in_front(db: Database, gate: str, queue: str, room: int) -> list[str]:
-    """The parked jobs among the first `room` at a gate, counting those that are available."""
-    waiting = _line(db, gate, "waiting", queue, room)
-    available = _line(db, gate, "available", queue, room)
+def _parked_in_front(db: Database, gate: str, queue: str, count: int) -> list[str]:
+    """The parked jobs among the first `count` at a gate, counting those that are available."""
+    waiting = _first_at(db, gate, "waiting", queue, count)
+    available = _first_at(db, gate, "available", queue, count)
     if waiting and waiting[0].lane != PLAIN_LANE:
         priority = waiting[0].priority
-        room -= sum(place.priority <= priority for place in available)
+        count -= sum(position.priority <= priority for position in available)
         # If they are all locked, the caller finds that out from the first, and tries again soon.
-        in_turn = fairness.next_at_gate(db, _PARKED, gate, queue, priority, room) if room else []
-        return in_turn or [place.id for place in waiting[:room]]
-    front = sorted(waiting + available)[:room]
-    return [place.id for place in set(front).intersection(waiting)]
+        fair = fairness.next_at_gate(db, _PARKED, gate, queue, priority, count) if count else []
+        return fair or [position.id for position in waiting[:count]]
+    front = sorted(waiting + available)[:count]
+    return [position.id for position in set(front).intersection(waiting)]
 
 
-def _line(db: Database, gate: str, state: str, queue: str, most: int) -> list[_Place]:
+def _first_at(db: Database, gate: str, state: str, queue: str, most: int) -> list[_Position]:
     """The first jobs at a gate. Within a priority, those that have a `fair` key come first."""
     source = f"{_GATED.format(state)} AND queue = ? ORDER BY {_ORDER} LIMIT ?"
     rows = db.rows(f"SELECT {_ORDER}, id FROM {source}", gate, queue, most)
-    return [_Place(*row) for row in rows]
+    return [_Position(*row) for row in rows]

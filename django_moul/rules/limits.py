@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from django_moul import conf, models, validation
-from django_moul.db import KEYS_PER_LOOKUP, Database, batches
+from django_moul.db import KEYS_PER_LOOKUP, Database, chunks
 from django_moul.exceptions import InvalidJob
 
 logger = logging.getLogger("django_moul")
@@ -70,7 +70,7 @@ class Limit:
         return min(filter(None, (self.running, self.starts)))
 
 
-class Room(NamedTuple):
+class Allowance(NamedTuple):
     jobs: int
     grows_in: float | None  # Seconds until the rate allows more, if the rate is what binds.
 
@@ -88,31 +88,31 @@ def digest(*parts: str) -> str:
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
 
-def room(db: Database, limits: dict[str, Limit]) -> dict[str, Room]:
+def allowances(db: Database, limits: dict[str, Limit]) -> dict[str, Allowance]:
     """How many more jobs may start at each gate."""
     running = _running(db, [gate for gate, limit in limits.items() if limit.running])
     rated = {gate: limit for gate, limit in limits.items() if limit.rate}
     clock = db.clock() if rated else 0
     windows = _windows(db, rated, clock) if rated else {}
-    rooms = {}
+    allowed = {}
     for gate, limit in limits.items():
         jobs = limit.running - running.get(gate, 0) if limit.running else limit.starts
         window = windows.get(gate)
         if window and limit.starts - window.starts <= jobs:
             grows_in = min(window.first_ends - clock, limit.period)
-            rooms[gate] = Room(limit.starts - window.starts, grows_in)
+            allowed[gate] = Allowance(limit.starts - window.starts, grows_in)
         else:
-            rooms[gate] = Room(min(jobs, limit.width), None)
-    return rooms
+            allowed[gate] = Allowance(min(jobs, limit.width), None)
+    return allowed
 
 
 def _running(db: Database, gates: list[str]) -> dict[str, int]:
-    """Running jobs are counted from the jobs themselves, so no crash can leak a place."""
+    """Running jobs are counted from the jobs themselves, so no crash can leave a limit used up."""
     # The subquery keeps PostgreSQL from the index of all executing jobs. While an old snapshot is
     # open, that has an entry for every job that has run since.
     sql = """SELECT gate, COUNT(*) FROM moul_job @index(moul_gated)
         WHERE gate @in_list AND state = (SELECT 'executing') GROUP BY gate"""
-    return dict(row for some in batches(gates, KEYS_PER_LOOKUP) for row in db.rows(sql, some))
+    return dict(row for some in chunks(gates, KEYS_PER_LOOKUP) for row in db.rows(sql, some))
 
 
 def _windows(db: Database, limits: dict[str, Limit], clock: float) -> dict[str, _Window]:

@@ -1,7 +1,7 @@
 """Unique and debounced jobs: those with one `unique_key` that have not started are one job.
 
 Nothing here waits for a lock. A caller that cannot lock the stored job, or cannot see it yet,
-stores a duplicate, called a twin. Twins are put together when one of them is about to start.
+stores a duplicate. Duplicates are put together when one of them is about to start.
 
 A job's key is closed when it starts or is discarded, so that a later enqueue makes a new job. A
 unique job then has none. A debounced job keeps it with a mark in front, by which the next to start
@@ -17,7 +17,7 @@ from typing import Any
 from django_moul.core import transitions
 from django_moul.core.outcomes import Claim
 from django_moul.core.rules import Request, Rule
-from django_moul.db import KEYS_PER_LOOKUP, Database, batches
+from django_moul.db import KEYS_PER_LOOKUP, Database, chunks
 from django_moul.options import PLAIN_LANE
 from django_moul.rules import after
 
@@ -68,7 +68,7 @@ def _merged_columns(standing: Columns, new: Columns) -> Columns:
         "debounce_until": deadline,
         "args": new["args"],
         "lane": new.get("lane", PLAIN_LANE),
-        # It now has the latest arguments, so it must count as newer than any twin.
+        # It now has the latest arguments, so it must count as newer than any duplicate.
         "sequence": max(standing["sequence"], new["sequence"]),
     }
 
@@ -86,7 +86,7 @@ def start(db: Database, jobs: list[Claim]) -> list[Claim]:
     """Of jobs that are about to start, those that should."""
     if not [job for job in jobs if job.unique_key]:
         return jobs
-    jobs = _without_twins(db, jobs)
+    jobs = _without_duplicates(db, jobs)
     keyed = _read(db, [job.id for job in jobs if job.unique_key])
     debounced = [job for job in keyed if job["debounce_until"]]
     held = _keep_in_order(db, debounced) if debounced else set()
@@ -114,20 +114,20 @@ def _is_open(key: str | None) -> bool:
     return key is not None and not key.startswith(_CLOSED)
 
 
-# Twins
+# Duplicates
 
 
-def _without_twins(db: Database, jobs: list[Claim]) -> list[Claim]:
-    """Among twins one leads, and the others wait for it and take its result."""
+def _without_duplicates(db: Database, jobs: list[Claim]) -> list[Claim]:
+    """Among duplicates one leads, and the others wait for it and take its result."""
     open_keys = {job.id: job.unique_key or "" for job in jobs if _is_open(job.unique_key)}
     leaders = {key: job_id for job_id, key in reversed(open_keys.items())}
     ids = _with_keys(db, list(leaders))
     if len(ids) > len(leaders):
-        leaders = _absorb_twins(db, _lock_unstarted(db, ids), leaders)
+        leaders = _absorb_duplicates(db, _lock_unstarted(db, ids), leaders)
     return [job for job in jobs if job.id not in open_keys or leaders[open_keys[job.id]] == job.id]
 
 
-def _absorb_twins(
+def _absorb_duplicates(
     db: Database, locked: list[tuple[transitions.Row, Columns]], claimed: dict[str, str]
 ) -> dict[str, str]:
     """Returns the leaders by key. `claimed` has the first job of each key that is due to start."""
@@ -137,12 +137,12 @@ def _absorb_twins(
     leaders = dict(claimed)
     moves: list[tuple[transitions.Row, transitions.Change]] = []
     followers: after.Dependencies = {}
-    for key, twins in by_key.items():
-        deadlines = [job["debounce_until"] for _, job in twins if job["debounce_until"]]
-        if deadlines and len(twins) > 1:
+    for key, duplicates in by_key.items():
+        deadlines = [job["debounce_until"] for _, job in duplicates if job["debounce_until"]]
+        if deadlines and len(duplicates) > 1:
             # The newest has the latest arguments, so it leads even if it is not due yet. It takes
             # over the earliest deadline, as it would have in a merge.
-            newest_row, newest = twins[-1]
+            newest_row, newest = duplicates[-1]
             leaders[key] = newest_row.id
             change = {
                 "state": newest["state"],  # Naming the state wakes the nodes for it.
@@ -150,9 +150,9 @@ def _absorb_twins(
                 "debounce_until": min(deadlines),
             }
             moves.append((newest_row, change))
-        for row, _ in twins:
+        for row, _ in duplicates:
             if row.id != leaders[key]:
-                moves.append((row, _FOLLOWING | {"run_when": after.TWIN}))
+                moves.append((row, _FOLLOWING | {"run_when": after.DUPLICATE}))
                 followers[row.id] = (leaders[key],)
     transitions.move(db, moves)
     after.link(db, followers)
@@ -215,9 +215,9 @@ def _follow(db: Database, newer: dict[str, str]) -> set[str]:
     if ids:
         change = {"run_when": after.SUPERSEDED, "unique_key": None, "cause": None}
         transitions.move(db, [(row, _FOLLOWING | change) for row in rows])
-        # One that was a twin has followed another job, which failed.
+        # One that was a duplicate has followed another job, which failed.
         sql = "SELECT id FROM moul_dependency @index(moul_upstream_of) WHERE job_id @in_list"
-        for stale in batches(db.column(f"{sql} AND step IS NULL", ids)):
+        for stale in chunks(db.column(f"{sql} AND step IS NULL", ids)):
             db.delete("moul_dependency", stale)
         after.link(db, {job_id: (newer[job_id],) for job_id in ids})
     return set(ids)
@@ -230,7 +230,7 @@ def _with_keys(db: Database, keys: list[str]) -> list[str]:
     # Without an ORDER BY, MySQL 8 goes by its statistics for a list of any length.
     sql = """SELECT id FROM moul_job @index(moul_unique)
         WHERE unique_key @in_list ORDER BY unique_key"""
-    return [job_id for some in batches(keys, KEYS_PER_LOOKUP) for job_id in db.column(sql, some)]
+    return [job_id for some in chunks(keys, KEYS_PER_LOOKUP) for job_id in db.column(sql, some)]
 
 
 def _lock_unstarted(db: Database, ids: list[str]) -> list[tuple[transitions.Row, Columns]]:

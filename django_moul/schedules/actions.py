@@ -10,7 +10,7 @@ from django.db.models import Q, QuerySet, Value
 from django.db.models.functions import Lower
 
 from django_moul.core import transitions
-from django_moul.db import batches, database
+from django_moul.db import chunks, database
 from django_moul.fields import as_django_time
 from django_moul.jobs import registry
 from django_moul.jobs.enqueue import enqueue_one
@@ -81,7 +81,7 @@ def find(key: str) -> Schedule | None:
 
 
 def entries(rows: list[Schedule]) -> Iterator[Entry]:
-    for some in batches(rows):
+    for some in chunks(rows):
         jobs = Job.objects.filter(pk__in=[row.job_id for row in some if row.job_id])
         states = dict(jobs.values_list("id", "state"))
         yield from (_entry(row, states.get(row.job_id)) for row in some)

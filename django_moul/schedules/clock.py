@@ -12,7 +12,7 @@ from functools import cache
 from typing import NamedTuple, get_args
 
 from django_moul.core import transitions
-from django_moul.db import BATCH, Database
+from django_moul.db import CHUNK, Database
 from django_moul.rules import gates
 
 logger = logging.getLogger("django_moul")
@@ -58,7 +58,7 @@ def bring_back_rechecks(db: Database) -> None:
     now = transitions.now()
     too_far = now + timedelta(seconds=gates.LONGEST_RECHECK_SECONDS + TOLERANCE_SECONDS)
     with db.reading():
-        ids = db.column(_STRANDED, too_far, BATCH)
+        ids = db.column(_STRANDED, too_far, CHUNK)
     if ids:
         logger.warning("The clock has gone back, so jobs that are held are looked at again now.")
         with db.transaction():

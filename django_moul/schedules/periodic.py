@@ -10,7 +10,7 @@ import msgspec
 
 from django_moul import models, serialization, validation
 from django_moul.core import transitions
-from django_moul.db import Database, batches, database
+from django_moul.db import Database, chunks, database
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs.insert import Prepared
 from django_moul.jobs.worker import Worker
@@ -78,7 +78,7 @@ def periodic(
 
 
 def tick() -> float:
-    """Enqueue the jobs of a batch of due schedules, and return when to call again.
+    """Enqueue the jobs of a chunk of due schedules, and return when to call again.
 
     The answer is in seconds since 1970, and may be infinity. Another process can store a schedule
     at any moment, so call at least once a second.
@@ -97,7 +97,7 @@ def register(db: Database, declared: Mapping[str, Schedule], now: float) -> dict
         return {}
     places = ticks.declared_places()
     new = sorted(declared.keys() - places.keys())  # In one order, so that nodes cannot deadlock.
-    for ids in batches(new):
+    for ids in chunks(new):
         with db.transaction():
             _add_rows([declared[key] for key in ids], now)
     if new:

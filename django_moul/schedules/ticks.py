@@ -1,6 +1,6 @@
 """Enqueueing the jobs of schedules that are due, declared and stored alike.
 
-Every node does this, a batch at a time, and none is the leader. A batch's jobs are prepared with
+Every node does this, a chunk at a time, and none is the leader. A chunk's jobs are prepared with
 no lock held, since that can import modules and call middleware. One short transaction then locks
 the schedules, drops those that were edited or taken meanwhile, and enqueues for the others.
 """
@@ -24,7 +24,7 @@ from django_moul.schedules.timetable import Timetable
 
 logger = logging.getLogger("django_moul")
 
-BATCH_SIZE = 100  # On SQLite the site's own writes wait for a batch, so it is small.
+CHUNK_SIZE = 100  # On SQLite the site's own writes wait for a chunk, so it is small.
 LOCKED_RETRY_SECONDS = 0.1
 FIRST_RETRY_SECONDS = 5  # After a failure to enqueue. It doubles with each further one.
 MOST_DOUBLINGS = 7  # So a schedule that keeps failing is tried about every ten minutes.
@@ -65,7 +65,7 @@ def advance(
     declared: Mapping[str, Definition],
     places: Mapping[str, Place],
 ) -> float:
-    """Deal with a batch of schedules, and return the seconds until there may be more to do.
+    """Deal with a chunk of schedules, and return the seconds until there may be more to do.
 
     `declared` has the schedules that this process's code declares, and `places` their rows' times.
     """
@@ -74,10 +74,10 @@ def advance(
         key
         for key, place in sorted(places.items(), key=lambda item: item[1])
         if place.next_tick <= time.now or place.planned_at > time.horizon
-    ][:BATCH_SIZE]
-    ids += _stored_and_planned_after(db, time.horizon, BATCH_SIZE)
+    ][:CHUNK_SIZE]
+    ids += _stored_and_planned_after(db, time.horizon, CHUNK_SIZE)
     if next_stored <= time.now:
-        ids += _stored_and_due(db, time.now, BATCH_SIZE)
+        ids += _stored_and_due(db, time.now, CHUNK_SIZE)
     rows = models.Schedule.with_declared.in_bulk(ids).values()
     planned = [_plan(row, declared.get(row.id) or Stored(row), time) for row in rows]
     if _carry_out(db, [turn for turn in planned if turn], time.now):

@@ -14,7 +14,7 @@ from django_moul.testing import drain
 from tests.app.workers import echo
 from tests.engine.locks import try_the_locks
 from tests.events import happened, record, until
-from tests.internals import Masker, batches, registry
+from tests.internals import Masker, chunks, registry
 
 
 @dataclass
@@ -136,8 +136,8 @@ def test_children_and_schedules_are_made_and_announced_with_no_lock_held(
     def receiver(**kwargs):
         try_the_locks("job_enqueued")
 
-    monkeypatch.setattr("django_moul.flows.child_results.batches", partial(batches, size=2))
-    monkeypatch.setattr("django_moul.flows.child_results.BATCH_BYTES", 1)
+    monkeypatch.setattr("django_moul.flows.child_results.chunks", partial(chunks, size=2))
+    monkeypatch.setattr("django_moul.flows.child_results.CHUNK_BYTES", 1)
     settings.MOUL = settings.MOUL | {"MIDDLEWARE": [f"{__name__}.middleware"]}
     signals.job_enqueued.connect(receiver)
     try:

@@ -15,7 +15,7 @@ from django_moul.models import Job, Step
 from tests.engine.support import all_complete
 from tests.events import reaches, until
 from tests.internals import (
-    BATCH,
+    CHUNK,
     Cycle,
     Ending,
     Failure,
@@ -166,18 +166,18 @@ def test_the_index_that_we_ask_for_by_name_is_the_primary_key(db):
     assert database().column(sql) == ["id"]
 
 
-def test_jobs_fall_due_in_bounded_batches(transactional_db):
-    add(2 * BATCH + 1, delay=3600)
+def test_jobs_fall_due_in_bounded_chunks(transactional_db):
+    add(2 * CHUNK + 1, delay=3600)
     Job.objects.update(scheduled_at=timezone.now())
     db, staged = database(), []
     for _ in range(4):
         with db.transaction():
             staged.append(due.stage(db))
-    assert staged == [BATCH, BATCH, 1, 0]
+    assert staged == [CHUNK, CHUNK, 1, 0]
     assert not Job.objects.exclude(state="available").exists()
 
 
-def test_pruning_goes_in_bounded_batches_and_flat_memory(transactional_db):
+def test_pruning_goes_in_bounded_chunks_and_flat_memory(transactional_db):
     add_completed(ROWS, days_ago=8)
     tracemalloc.start()
     try:
@@ -185,7 +185,7 @@ def test_pruning_goes_in_bounded_batches_and_flat_memory(transactional_db):
     finally:
         tracemalloc.stop()
     deleted, memory = zip(*steps, strict=True)
-    assert (max(deleted), sum(deleted)) == (BATCH, ROWS)
+    assert (max(deleted), sum(deleted)) == (CHUNK, ROWS)
     assert memory[-1] < memory[1] + 2**20
 
 

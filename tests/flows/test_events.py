@@ -202,8 +202,8 @@ def test_a_waiter_that_is_cancelled_and_revived_gets_what_came_meanwhile(db):
     assert job.get_result() == [1]
 
 
-def test_an_event_wakes_more_waiters_than_a_batch(db, monkeypatch):
-    monkeypatch.setattr("django_moul.flows.events.BATCH", 3)
+def test_an_event_wakes_more_waiters_than_a_chunk(db, monkeypatch):
+    monkeypatch.setattr("django_moul.flows.events.CHUNK", 3)
     enqueue_many([listen.prepare(["go"], 2)] * 10)
     drain()
     emit("go")

@@ -129,8 +129,8 @@ def test_an_annotated_year_is_compared_in_the_projects_zone(in_tokyo, extract):
         assert not jobs.filter(**{f"year__{lookup}": year}).exists(), lookup
 
 
-def test_bulk_enqueue_loses_nothing_whatever_the_batch_size(monkeypatch):
-    monkeypatch.setattr("django_moul.jobs.enqueue.BATCH", 2500)
+def test_bulk_enqueue_loses_nothing_whatever_the_chunk_size(monkeypatch):
+    monkeypatch.setattr("django_moul.jobs.enqueue.CHUNK", 2500)
     ids = enqueue_many(echo.prepare(n) for n in range(2100))
     assert len(set(ids)) == Job.objects.count() == 2100
 

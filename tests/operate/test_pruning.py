@@ -88,7 +88,7 @@ def test_a_row_in_a_tenants_schema_keeps_its_job_though_the_database_would_casca
 
 @pytest.mark.parametrize("state", ["completed", "discarded"])
 def test_kept_jobs_are_not_all_read_at_each_pass_and_yet_go_in_the_end(db, monkeypatch, state):
-    monkeypatch.setattr(pruning, "BATCH", 2)
+    monkeypatch.setattr(pruning, "CHUNK", 2)
     kept = ended(12, state)
     Note.objects.bulk_create(Note(job_id=job_id) for job_id in kept)
     sweeps = {}

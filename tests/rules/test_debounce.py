@@ -10,7 +10,7 @@ from django_moul.models import Job
 from django_moul.testing import drain
 from tests import by_hand
 from tests.events import happened, record
-from tests.internals import Batch, Ending, database
+from tests.internals import Chunk, Ending, database
 from tests.rules.test_fairness import tenancy, tenant
 from tests.rules.test_unique import elsewhere, overlapping
 
@@ -29,12 +29,12 @@ def texts():
     return [event.text for event in happened("reindex")]
 
 
-def twin(*args):
+def duplicate(*args):
     """Store a job as a caller does that cannot see or lock the one that is there."""
     with (db := database()).transaction():
-        batch = Batch(db, [reindex.prepare(*args)], {})
-        batch.store(is_late=True)
-    return batch.first()
+        chunk = Chunk(db, [reindex.prepare(*args)], {})
+        chunk.store(is_late=True)
+    return chunk.first()
 
 
 def test_a_burst_is_one_run_with_the_latest_arguments(db, clock):
@@ -74,11 +74,11 @@ def test_an_edit_after_the_start_gets_a_run_of_its_own(db, clock):
     assert reindex.enqueue(1, "new") != first
 
 
-def test_an_older_twin_waits_for_the_newer_which_keeps_the_first_deadline(db, clock):
-    first = twin(1, 0)
+def test_an_older_duplicate_waits_for_the_newer_which_keeps_the_first_deadline(db, clock):
+    first = duplicate(1, 0)
     for edit in range(1, 15):
         clock.tick(4)
-        twin(1, edit)
+        duplicate(1, edit)
         assert drain() == 0
     clock.tick(4)
     assert drain() == 1
@@ -86,9 +86,9 @@ def test_an_older_twin_waits_for_the_newer_which_keeps_the_first_deadline(db, cl
     assert first.get_result(0) == 14
 
 
-def test_of_twins_that_are_all_due_the_one_with_the_latest_edit_runs(db, clock):
-    twin(1, "a")
-    twin(1, "b")
+def test_of_duplicates_that_are_all_due_the_one_with_the_latest_edit_runs(db, clock):
+    duplicate(1, "a")
+    duplicate(1, "b")
     reindex.enqueue(1, "c")
     clock.tick(100)
     assert drain() == 1
@@ -128,8 +128,8 @@ def test_a_failed_job_is_retried_while_no_newer_one_of_its_key_has_started(db):
 
 
 def test_an_older_job_says_why_it_does_not_run_when_the_newer_has_failed(db):
-    old = twin(1, "old")
-    new = twin(1, "new")
+    old = duplicate(1, "old")
+    new = duplicate(1, "new")
     new.retry()
     by_hand.end(*by_hand.claim(), Ending.DISCARDED)
     drain(advance=60)
@@ -174,9 +174,11 @@ def test_whatever_happens_an_older_edit_never_starts_after_a_newer(db, clock, se
     edits = []
     for edit in range(60):
         job = chance.choice([None, *Job.objects.order_by("sequence")])
-        move = chance.choice(["enqueue", "twin", "end", "end", "retry", "retry", "cancel", "prune"])
-        if move in ("enqueue", "twin"):
-            (twin if move == "twin" else reindex.enqueue)(1, edit)
+        move = chance.choice(
+            ["enqueue", "duplicate", "end", "end", "retry", "retry", "cancel", "prune"]
+        )
+        if move in ("enqueue", "duplicate"):
+            (duplicate if move == "duplicate" else reindex.enqueue)(1, edit)
         elif move == "end" and running:
             ending = chance.choice(["COMPLETED", "FAILED", "DISCARDED", "SNOOZED", "INTERRUPTED"])
             by_hand.end(running.pop(chance.randrange(len(running))), Ending[ending], delay=10)

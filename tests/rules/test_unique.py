@@ -99,17 +99,17 @@ def test_id_and_after_are_refused(option):
 
 
 @pytest.mark.parametrize("way_back", ["failure", "rescue", "retry"])
-def test_a_job_may_come_back_while_its_twin_waits(db, way_back):
+def test_a_job_may_come_back_while_its_duplicate_waits(db, way_back):
     first = reindex.enqueue(1)
     (claim,) = by_hand.claim(node="gone")
-    twin = reindex.enqueue(1)
+    duplicate = reindex.enqueue(1)
     if way_back == "rescue":
         release_jobs_of(database(), "gone", ExitReport(death="the test says so"))
     else:
         by_hand.end(claim, Ending.FAILED if way_back == "failure" else Ending.DISCARDED)
         first.retry()
     drain()
-    assert states(first, twin) == ["completed", "completed"]
+    assert states(first, duplicate) == ["completed", "completed"]
 
 
 @overlapping
@@ -132,7 +132,7 @@ def test_a_returned_job_waits_for_its_callers_commit(transactional_db):
 
 
 @overlapping
-def test_callers_in_opposite_order_never_wait_and_their_twins_merge(transactional_db):
+def test_callers_in_opposite_order_never_wait_and_their_duplicates_merge(transactional_db):
     def backwards():
         with transaction.atomic():
             return [reindex.enqueue(2), reindex.enqueue(1)]
@@ -140,15 +140,15 @@ def test_callers_in_opposite_order_never_wait_and_their_twins_merge(transactiona
     first, second = reindex.enqueue(1), reindex.enqueue(2)
     with transaction.atomic():
         reindex.enqueue(1)
-        merged, twin = elsewhere(backwards)
+        merged, duplicate = elsewhere(backwards)
         reindex.enqueue(2)
-    assert merged == second and twin != first
+    assert merged == second and duplicate != first
     assert drain() == 2
-    assert twin.get_result(0) == first.get_result(0) == first.id
+    assert duplicate.get_result(0) == first.get_result(0) == first.id
 
 
 @overlapping
-def test_a_twin_runs_if_the_job_that_it_merged_with_is_discarded(transactional_db):
+def test_a_duplicate_runs_if_the_job_that_it_merged_with_is_discarded(transactional_db):
     with transaction.atomic():
         reindex.enqueue(1)
         elsewhere(lambda: reindex.enqueue(1))

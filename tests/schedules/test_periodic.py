@@ -165,7 +165,7 @@ def test_schedules_stack_and_can_be_switched_off(db, clock):
     assert jobs == [("a", "default"), ("b", "default"), ("b", "other")]
 
 
-def test_a_tick_that_meets_its_twin_makes_no_second_job(db, clock):
+def test_a_tick_that_meets_its_duplicate_makes_no_second_job(db, clock):
     periodic(every=5)(sync)
     tick()
     sync.using(delay=100).enqueue()
