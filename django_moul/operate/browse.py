@@ -2,6 +2,7 @@
 
 No index has every filter in order of age, and each new one would slow the nodes. So this walks back
 through the table a stretch at a time, and says where it stopped, so that the caller can go on.
+Only where an index holds few enough jobs to sort, as it does for a rare state, is the walk skipped.
 """
 
 import re
@@ -25,9 +26,6 @@ FIRST_STRETCH = 5_000  # In jobs, as are the following.
 LONGEST_STRETCH = 80_000
 MAX_CANDIDATES = 1001  # Read from a stretch at one time.
 MAX_SORTED = 200_000  # Up to so many in the chosen states, sorting them beats walking the table.
-MAX_SCANNED = 1_200_000
-RARE = 10  # With fewer candidates in the first stretch, a page will need most of the table.
-MAX_SCANNED_JOB_SECONDS = 6e-6  # If the first stretch was slower, the jobs are too long to scan.
 
 # Each state's index, and the filters that narrow it.
 _INDEXES = {
@@ -42,7 +40,7 @@ _INDEXES = {
 
 
 class Position(NamedTuple):
-    """A place in the order of age. It stays valid when the job that was there is deleted."""
+    """A point in the order of age. It stays valid when the job that was there is deleted."""
 
     sequence: int
     id: str
@@ -58,7 +56,7 @@ class Position(NamedTuple):
         return cls(int(match[1]), match[2])
 
 
-_Candidates = tuple[list[Position], Position | None]  # Some jobs, and the place reached.
+_Part = tuple[list[Position], Position | None]  # Some jobs, and the position reached.
 
 
 class Found(NamedTuple):
@@ -76,7 +74,7 @@ def find(
     """Look for `wanted` matches that are older than `before`, and briefly for up to `count_to`."""
     began = time.monotonic()
     matches: list[Position] = []
-    for more, reached in _walk(filters, search, before):
+    for more, reached in _matches(filters, search, before):
         matches += more
         patience = SEARCH_SECONDS if len(matches) < wanted else COUNT_SECONDS
         has_enough = len(matches) > max(wanted, count_to)
@@ -85,73 +83,44 @@ def find(
     return Found(matches, None)
 
 
-def older_than(jobs: JobQuerySet, place: Position | None, column: str = "sequence") -> JobQuerySet:
-    if not place:
+def older_than(jobs: JobQuerySet, before: Position | None, column: str = "sequence") -> JobQuerySet:
+    if not before:
         return jobs
-    is_older = Q((f"{column}__lt", place.sequence)) | Q(id__lt=place.id)
-    return jobs.filter(Q((f"{column}__lte", place.sequence)), is_older)
+    is_older = Q((f"{column}__lt", before.sequence)) | Q(id__lt=before.id)
+    return jobs.filter(Q((f"{column}__lte", before.sequence)), is_older)
 
 
-def _walk(filters: Filters, search: Search, before: Position | None) -> Iterator[_Candidates]:
-    """Matches, a few at a time, each time with the place reached. The last place is None."""
+def _matches(filters: Filters, search: Search, before: Position | None) -> Iterator[_Part]:
+    """Matches, a few at a time, each time with the position reached. The last position is None."""
     for candidates, reached in _candidates(filters, search, before):
-        parts = list(chunks(candidates, JOBS_TESTED_AT_ONCE)) or [[]]
+        parts = list(batches(candidates, JOBS_TESTED_AT_ONCE)) or [[]]
         for part in parts:
             ids = set(search.keep_matches([job.id for job in part]))
             yield [job for job in part if job.id in ids], reached if part is parts[-1] else part[-1]
 
 
-def _candidates(filters: Filters, search: Search, before: Position | None) -> Iterator[_Candidates]:
+def _candidates(filters: Filters, search: Search, before: Position | None) -> Iterator[_Part]:
     jobs = search.narrow(filters.jobs_in_any_state())
     in_states = _in_states(jobs, filters)
     if search.is_by_id:
-        yield from _all_at_once([in_states], before)
+        yield from _sort([in_states], before)
         return
-    began = time.monotonic()
-    found, before = _from_stretch(in_states, before, FIRST_STRETCH)
-    seconds_per_job = (time.monotonic() - began) / FIRST_STRETCH
+    found, before = _stretch(in_states, before, FIRST_STRETCH)
     yield found, before
-    if not before:
+    if before and len(found) < MAX_CANDIDATES and _indexes_hold_few(filters):
+        yield from _sort([jobs.filter(state=state) for state in filters.states], before)
         return
-    if len(found) < MAX_CANDIDATES and _indexes_hold_few(filters):
-        yield from _all_at_once([jobs.filter(state=state) for state in filters.states], before)
-    elif len(found) < RARE and search.is_plain_text and _can_scan(before, seconds_per_job):
-        yield from _all_at_once([in_states], before)
-    else:
-        yield from _by_stretches(in_states, before)
-
-
-def _by_stretches(jobs: JobQuerySet, before: Position | None) -> Iterator[_Candidates]:
     size = FIRST_STRETCH
     while before:
         began = time.monotonic()
-        found, before = _from_stretch(jobs, before, size)
+        found, before = _stretch(in_states, before, size)
         if time.monotonic() - began < STRETCH_SECONDS:
             size = min(2 * size, LONGEST_STRETCH)
         yield found, before
 
 
-def _all_at_once(parts: list[JobQuerySet], before: Position | None) -> Iterator[_Candidates]:
-    """Sort the jobs of any age. Where few match, that is quicker than a walk by age."""
-    while True:
-        found = [job for part in parts for job in _newest(part, before, "unindexed_sequence")]
-        found = sorted(found, reverse=True)[:MAX_CANDIDATES]
-        before = found[-1] if len(found) == MAX_CANDIDATES else None
-        yield found, before
-        if not before:
-            return
-
-
-def _can_scan(before: Position, seconds_per_job: float) -> bool:
-    """A scan cannot be cut short, so it is only for a table that it will finish in time."""
-    if seconds_per_job > MAX_SCANNED_JOB_SECONDS:
-        return False
-    older = Job.objects.filter(sequence__lt=before.sequence).order_by("-sequence")
-    return not older.values_list("sequence")[MAX_SCANNED : MAX_SCANNED + 1]
-
-
-def _from_stretch(jobs: JobQuerySet, before: Position | None, size: int) -> _Candidates:
-    """The candidates among the next `size` jobs, and the place reached."""
+def _stretch(jobs: JobQuerySet, before: Position | None, size: int) -> _Part:
+    """The candidates among the next `size` jobs."""
     older = Job.objects.filter(sequence__lt=before.sequence) if before else Job.objects.all()
     last = older.order_by("-sequence").values_list("sequence", flat=True)[size - 1 : size].first()
     stretch = jobs if last is None else jobs.filter(sequence__gte=last)
@@ -159,6 +128,17 @@ def _from_stretch(jobs: JobQuerySet, before: Position | None, size: int) -> _Can
     if len(found) == MAX_CANDIDATES:
         return found, found[-1]
     return found, None if last is None else Position(last, "")
+
+
+def _sort(parts: list[JobQuerySet], before: Position | None) -> Iterator[_Part]:
+    """The candidates of any age, from querysets that an index keeps small."""
+    while True:
+        found = [job for part in parts for job in _newest(part, before, "unindexed_sequence")]
+        found = sorted(found, reverse=True)[:MAX_CANDIDATES]
+        before = found[-1] if len(found) == MAX_CANDIDATES else None
+        yield found, before
+        if not before:
+            return
 
 
 def _in_states(jobs: JobQuerySet, filters: Filters) -> JobQuerySet:
@@ -180,7 +160,7 @@ def _newest(jobs: JobQuerySet, before: Position | None, order: str) -> list[Posi
 def _indexes_hold_few(filters: Filters) -> bool:
     if not (filters.state or filters.names):
         return False
-    room = MAX_SORTED
+    allowed = MAX_SORTED
     for state in filters.states:
         index, columns = _INDEXES[state]
         served = {column: filters.names[column] for column in columns if column in filters.names}
@@ -188,7 +168,7 @@ def _indexes_hold_few(filters: Filters) -> bool:
         # The state is spelt out so that a partial index applies.
         entries = f"SELECT 1 AS one FROM moul_job @index({index}) WHERE state = '{state}'{equal}"
         sql = f"SELECT COUNT(*) FROM ({entries} LIMIT ?) AS entries"
-        room -= database().column(sql, *served.values(), room)[0]
-        if room <= 0:
+        allowed -= database().column(sql, *served.values(), allowed)[0]
+        if allowed <= 0:
             return False
     return True

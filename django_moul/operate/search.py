@@ -58,12 +58,6 @@ class Search:
         """Whether only the jobs in `ids` can match."""
         return bool(self.ids) and not self.words
 
-    @property
-    def is_plain_text(self) -> bool:
-        """Whether it looks for text, and all of it in the way that is quick; see `_holds`."""
-        texts = [*self.words, *self.tags, *(value for _, value in self.values)]
-        return bool(texts) and all(map(_has_only_ascii_case, texts))
-
     def narrow(self, jobs: JobQuerySet) -> JobQuerySet:
         """The jobs that might match, as far as the database can tell."""
         jobs = jobs.filter(*self.columns)
@@ -279,15 +273,11 @@ def _as_json(text: str) -> str:
     return serialization.dumps(text)[1:-1]
 
 
-def _has_only_ascii_case(text: str) -> bool:
-    return all(letter.isascii() or letter == letter.upper() for letter in text)
-
-
 def _holds(column: F | Func, text: str) -> Q:
     """Whether a column may hold lower-case text, in any letter case."""
     if _LOWERED_DOTTED_I in text:
         return Q(*(_holds(column, part) for part in text.split(_LOWERED_DOTTED_I)))
-    if _has_only_ascii_case(text):
+    if all(letter.isascii() or letter == letter.upper() for letter in text):
         return Q(Contains(_AsciiLower(column), text))
     # The databases agree on the case of ASCII letters only. A pattern is slower, but portable.
     cases = [sorted({letter, letter.upper()}) for letter in text]

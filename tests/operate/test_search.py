@@ -125,7 +125,6 @@ def test_paging_reaches_each_match_once_however_the_search_is_cut(monkeypatch, s
     monkeypatch.setattr(browse, "JOBS_TESTED_AT_ONCE", 3)
     monkeypatch.setattr(browse, "SEARCH_SECONDS", seconds)
     monkeypatch.setattr(browse, "COUNT_SECONDS", seconds)
-    monkeypatch.setattr(browse, "MAX_SCANNED_JOB_SECONDS", seconds)
     names = ["word" if place % 3 and place < 30 else "password" for place in range(40)]
     ids = enqueue_many(take.prepare(**{name: "needle"}) for name in names)
     Job.objects.filter(pk__in=ids[5:20]).update(sequence=1)
