@@ -93,7 +93,7 @@ def older_than(jobs: JobQuerySet, before: Position | None, column: str = "sequen
 def _matches(filters: Filters, search: Search, before: Position | None) -> Iterator[_Part]:
     """Matches, a few at a time, each time with the position reached. The last position is None."""
     for candidates, reached in _candidates(filters, search, before):
-        parts = list(batches(candidates, JOBS_TESTED_AT_ONCE)) or [[]]
+        parts = list(chunks(candidates, JOBS_TESTED_AT_ONCE)) or [[]]
         for part in parts:
             ids = set(search.keep_matches([job.id for job in part]))
             yield [job for job in part if job.id in ids], reached if part is parts[-1] else part[-1]
