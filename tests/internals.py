@@ -58,7 +58,6 @@ _PATHS = [
     "django_moul.db.sqlite.aliases",
     "django_moul.db.sqlite.driver",
     "django_moul.db.sqlite.checkpoint.LONG_LOG_BYTES",
-    "django_moul.db.sqlite.write_lock.Turns",
     "django_moul.db.tokens.translate",
     "django_moul.core.failures.Failure",
     "django_moul.jobs.insert.Chunk",

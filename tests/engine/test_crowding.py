@@ -37,17 +37,18 @@ def meet():
 @pytest.fixture
 def review(monkeypatch):
     """Returns a function that lets a moment pass, in which every open slot runs like jobs."""
-    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    clock = SimpleNamespace(now=0, cpu=0, monotonic=lambda: clock.now, thread_time=lambda: 0)
+    clock.process_time = lambda: clock.cpu
     monkeypatch.setattr(crowding, "time", clock)
 
     def after(node, cores, jobs=40, held=0):
         seconds = 0.05
         clock.now += seconds
-        for _ in range(jobs):
-            node.note_job(cores * seconds / jobs, (node.open_slots - held) * seconds / jobs)
+        clock.cpu += cores * seconds
+        finished = [(node.open_slots - held) * seconds / jobs for _ in range(jobs)]
         if held:
-            node.note_job(0, 2)  # A long job ends, and another takes its slot.
-        node.review()
+            finished.append(2)  # A long job ends, and another takes its slot.
+        node.review(finished)
         return node.open_slots
 
     return after

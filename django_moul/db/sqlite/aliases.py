@@ -50,7 +50,7 @@ def set_up(connection: Any) -> None:
         if opened.is_set_up:
             return
         opened.is_set_up = True
-        opened.writer.is_urgent = hasattr(connection, "is_dedicated")
+        opened.writer.is_engines = hasattr(connection, "is_dedicated")
     for pragma in pragmas(connection):
         opened.execute(pragma)
     if write_lock.is_node() and not connection.is_in_memory_db():

@@ -4,7 +4,7 @@ SQLite keeps no queue. A writer that finds the file locked sleeps and tries agai
 time, so the lock is often free while its waiters sleep, and a busy writer starves the others.
 Two things are added in front of it:
 
-- The threads of a node queue for a *turn* (`Turns`), so that only one of them asks SQLite.
+- The threads of a node queue for a *turn* at a plain lock, so that only one of them asks SQLite.
 - Every writer *announces* itself (`Announcer`). A node stands back for other processes' writers,
   so the site never waits behind a whole drain.
 
@@ -15,7 +15,6 @@ no `flock`, a turn that is not given back) costs time and nothing else.
 import os
 import threading
 import time
-from collections import deque
 
 from django_moul.db.notify import folders
 
@@ -26,8 +25,6 @@ except ImportError:  # Windows, where writers go unannounced.
 
 # After this long a thread stops waiting for its turn, and waits in SQLite under the usual timeout.
 LONGEST_TURN_WAIT_SECONDS = 1
-SOON_SECONDS = 0.0005  # A connection that wrote again this soon is expected to do so once more.
-STREAK_SECONDS = 0.004  # How long the first waiter lets another thread keep the turn.
 
 SQLITE_NAP_SECONDS = 0.001  # A waiter's shortest sleep in SQLite. Looking more often gains nothing.
 POLL_SECONDS = 0.0001
@@ -53,18 +50,12 @@ class _File:
     """What this process's connections to one file share."""
 
     def __init__(self) -> None:
-        self.turns = Turns()
+        self.turn = threading.Lock()
         self.last_hold = 0.0  # Seconds for which one of them last held the write lock.
         self.yield_again_at = 0.0
-        self.handlers_writes = 0
 
 
 _files: dict[str, _File] = {}
-
-
-def handlers_writes() -> int:
-    """About how many times this node's handlers have taken a write lock."""
-    return sum(file.handlers_writes for file in list(_files.values()))
 
 
 class Writer:
@@ -72,21 +63,18 @@ class Writer:
 
     def __init__(self, name: object, timeout: float) -> None:
         """`name` and `timeout` are those that the driver is given."""
-        self.is_urgent = False  # The engine's own writes go first, since slots wait on them.
+        self.is_engines = False
         self._has_turn = False
         folder = folders.beside(name)
         self._file = _files.get(folder) or _files.setdefault(folder, _File())
         self._announcer = Announcer(folder)
         self._timeout = min(max(timeout, 0), LONGEST_TURN_WAIT_SECONDS)
         self._began_at = 0.0
-        self._finished_at = 0.0
-        self._came_back_soon = False
 
     def queue_up(self, *, may_wait: bool) -> None:
         """Call this before the statement that takes the lock, and `stop_waiting` after it."""
         if _is_node and may_wait and not self._has_turn:
-            self._came_back_soon = time.monotonic() < self._finished_at + SOON_SECONDS
-            self._has_turn = self._file.turns.take(self._timeout, is_urgent=self.is_urgent)
+            self._has_turn = self._file.turn.acquire(timeout=self._timeout)
             self.yield_to_others()
         self._announcer.announce()
 
@@ -96,10 +84,8 @@ class Writer:
 
     def finish(self) -> None:
         """The connection has let go of the lock, or has failed to get it."""
-        self._finished_at = time.monotonic()
-        self._file.handlers_writes += not self.is_urgent
-        self._file.last_hold = self._finished_at - self._began_at
-        self._give_turn_back(may_keep=self._came_back_soon and not self.is_urgent)
+        self._file.last_hold = time.monotonic() - self._began_at
+        self._give_turn_back()
 
     def close(self) -> None:
         self._give_turn_back()
@@ -124,66 +110,12 @@ class Writer:
         # The node's own share, without which a site that never pauses would starve it.
         file.yield_again_at = now + max(SQLITE_NAP_SECONDS, (now - start) / OTHERS_SHARE / 2)
 
-    def _give_turn_back(self, *, may_keep: bool = False) -> None:
+    def _give_turn_back(self) -> None:
         if self._has_turn:
             self._has_turn = False
-            self._file.turns.give_back(may_keep=may_keep)
+            self._file.turn.release()
 
     __del__ = _give_turn_back  # A thread may end without closing its connection.
-
-
-class Turns:
-    """The lock at which a node's threads queue to write. Any thread may call any method.
-
-    Passing a lock to a sleeping thread costs a third as much as a small job. So a thread that
-    writes again and again may *keep* its turn between writes: it leaves the lock locked, and wakes
-    nobody. Whoever asks next picks a kept turn up. The first waiter lets this go on for a moment,
-    and then insists, after which the turn is passed on properly.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._first_in_line = threading.Lock()
-        # These two are counters. A deque's `append` and `pop` are atomic.
-        self._kept: deque[None] = deque()
-        self._insisting: deque[None] = deque()
-
-    def take(self, timeout: float, *, is_urgent: bool) -> bool:
-        """False if the time ran out. An urgent writer goes to the front of the line."""
-        if self._pick_up() or self._lock.acquire(blocking=False):
-            return True
-        deadline = time.monotonic() + timeout
-        if is_urgent:
-            return self._insist(deadline)
-        if not self._first_in_line.acquire(timeout=timeout):
-            return False
-        try:
-            return self._lock.acquire(timeout=STREAK_SECONDS) or self._insist(deadline)
-        finally:
-            self._first_in_line.release()
-
-    def give_back(self, *, may_keep: bool) -> None:
-        if may_keep:
-            # Keep first and look second. A waiter does the reverse, so one of us sees the other.
-            self._kept.append(None)
-            if not self._insisting or not self._pick_up():
-                return
-        self._lock.release()
-
-    def _insist(self, deadline: float) -> bool:
-        self._insisting.append(None)
-        try:
-            left = max(0, deadline - time.monotonic())
-            return self._pick_up() or self._lock.acquire(timeout=left)
-        finally:
-            self._insisting.pop()
-
-    def _pick_up(self) -> bool:
-        try:
-            self._kept.pop()
-        except IndexError:
-            return False
-        return True
 
 
 class Announcer:

@@ -3,14 +3,11 @@
 A thread gives up the GIL for each query, and on SQLite for each row. When many threads want it,
 passing it around can cost as much as the jobs do, so ten slots run fewer jobs than two. A node
 therefore rests slots while its jobs use about one core, for as long as that costs no speed.
-
-Slots call `note_job`. Only the dispatcher's thread calls `review`.
 """
 
 import math
 import statistics
 import time
-from collections import deque
 
 REVIEW_SECONDS = 0.04
 FEWEST_JOBS = 10  # With fewer between two reviews, the figures mean little.
@@ -31,7 +28,8 @@ class Crowding:
     def __init__(self, slots: int) -> None:
         self.resting = 0  # Slots that are to stay free, even though jobs are waiting.
         self._slots = slots
-        self._jobs: deque[tuple[float, float]] = deque()
+        self._jobs: list[float] = []
+        self._cpu_seconds = 0.0
         self._reviewed_at = time.monotonic()
         self._full_rate = 0.0
         self._paused_until = 0.0
@@ -40,17 +38,19 @@ class Crowding:
     def open_slots(self) -> int:
         return self._slots - self.resting
 
-    def note_job(self, cpu_seconds: float, seconds: float) -> None:
-        self._jobs.append((cpu_seconds, seconds))
-
-    def review(self) -> None:
+    def review(self, finished: list[float]) -> None:
+        """The dispatcher's thread calls this, with the seconds that each new outcome's job ran."""
+        self._jobs += finished
         now = time.monotonic()
         elapsed = now - self._reviewed_at
         if elapsed < REVIEW_SECONDS:
             return
         self._reviewed_at = now
-        jobs = [self._jobs.popleft() for _ in range(len(self._jobs))]
-        cores = sum(cpu_seconds for cpu_seconds, _ in jobs) / elapsed
+        jobs = self._jobs
+        self._jobs = []
+        cpu_seconds = time.process_time() - time.thread_time()  # Of every thread but ours.
+        cores = (cpu_seconds - self._cpu_seconds) / elapsed
+        self._cpu_seconds = cpu_seconds
         rate = len(jobs) / elapsed
         if not self.resting:
             self._full_rate = rate
@@ -61,7 +61,7 @@ class Crowding:
             self._paused_until = now + PAUSE_SECONDS
         elif now >= self._paused_until:
             # The median leaves out the slots that long jobs hold, which are not in the crowd.
-            self._step(cores, crowd=rate * statistics.median(seconds for _, seconds in jobs))
+            self._step(cores, crowd=rate * statistics.median(jobs))
 
     def _step(self, cores: float, crowd: float) -> None:
         """`crowd` is how many slots have been going from one quick job to the next."""

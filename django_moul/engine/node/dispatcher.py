@@ -33,6 +33,7 @@ from django_moul.timing import timing
 
 CYCLE_SECONDS = 3  # Between returns to the event loop, and between saves of the totals.
 BURST_WAIT_SECONDS = 2  # A burst waits this long for a rate limit to let more jobs through.
+GLANCE_SECONDS = 0.005  # Between looks at something that will not wake us when it changes.
 LONG_BACKLOG = 100  # Only quick jobs are ever claimed this far ahead.
 
 
@@ -74,7 +75,6 @@ class Dispatcher:
             self.poller.wait(db, self._patience())
             if time.monotonic() >= self.poller.poll_at:
                 self._poll(db)
-            self._slots.crowding.review()
             self.fetcher.lend(self._shared.loans)
             with suppress(NotLookedFor):
                 self._record_and_claim(db)
@@ -90,7 +90,6 @@ class Dispatcher:
         self._collect()
         is_due = self._cycle.is_due
         if not (self.recorder.has_work or is_due or self._can_claim()):
-            self._slots.expects_tiny_jobs = False  # None has ended since we last looked.
             self._slots.occupy()
             return
         self._shared.is_hindered = not can_serve_handlers()
@@ -112,10 +111,10 @@ class Dispatcher:
             with suppress(IndexError):  # A slot may take the last one first.
                 while slots.waiting[0].claimed_at < claimed_by:
                     slots.hand_back()
-        if slots.finished:
-            finished = [slots.finished.popleft() for _ in range(len(slots.finished))]
-            self.recorder.finished += finished
-            self.fetcher.note_finished([attempt.claim for attempt in finished])
+        finished = [slots.finished.popleft() for _ in range(len(slots.finished))]
+        self.recorder.finished += finished
+        self.fetcher.note_finished([attempt.claim for attempt in finished])
+        slots.crowding.review([attempt.outcome.ran for attempt in finished if attempt.outcome])
 
     def _release_due(self, db: Database) -> None:
         if self._cycle.release_due(db):
@@ -130,9 +129,8 @@ class Dispatcher:
             for attempt in attempts:
                 self._slots.decline(attempt)
             return
-        self._slots.expects_tiny_jobs = self.fetcher.prefetch.are_jobs_tiny
         self._slots.waiting.extend(attempts)
-        # Hundreds of tiny jobs would keep the GIL from us until they were done. Left until just
+        # Hundreds of quick jobs would keep the GIL from us until they were done. Left until just
         # before our next long statement, they run while the database does.
         is_many = len(attempts) >= self._config.concurrency + LONG_BACKLOG
         if not (is_many and self._slots.finished):
@@ -204,12 +202,12 @@ class Dispatcher:
         slots = self._slots
         if len(slots.finished) < len(slots.waiting) < LONG_BACKLOG:
             # They have work, and we would take the GIL from them.
-            return self.fetcher.prefetch.horizon / 2
+            return HORIZON_SECONDS / 2
         if slots.finished or self.recorder.finished or self._can_claim() or self._is_spent():
             return 0
         if self._config.burst and self._is_idle() and not self.poller.has_seen_suspects:
-            self.poller.poll_within(HORIZON_SECONDS)
+            self.poller.poll_within(GLANCE_SECONDS)
         must_look_again = slots.waiting or slots.crowding.resting or self.recorder.starting
         if must_look_again or callbacks.are_behind():
-            return HORIZON_SECONDS
+            return GLANCE_SECONDS
         return math.inf

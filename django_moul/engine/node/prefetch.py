@@ -4,29 +4,17 @@ A claim costs far more than a tiny job, so tiny jobs are claimed hundreds at a t
 waits here cannot go to another node, so a node takes only what it will start in a moment.
 """
 
-import time
-
 from django_moul.core.outcomes import Ending, Outcome
-from django_moul.db.sqlite import write_lock
 from django_moul.engine.node.crowding import Crowding
 
-HORIZON_SECONDS = 0.005  # A node claims the jobs that it expects to start within this time.
+HORIZON_SECONDS = 0.02  # A node claims the jobs that it expects to start within this time.
 MAX_WAIT_SECONDS = 0.05  # A job that has waited this long for a slot goes back to its queue.
 MAX_AHEAD = 2000
-TINY_SECONDS = 0.00005
-# A claim takes the GIL from the jobs, and on SQLite the write lock too. While those are what hold
-# the jobs back, which shows as a job's end or a write to SQLite at least this often, the node looks
-# further ahead and claims less often.
-BUSY_SECONDS = 0.002
-BUSY_HORIZON_SECONDS = 0.02
 
 
 class Prefetch:
     def __init__(self, crowding: Crowding) -> None:
-        self.horizon = HORIZON_SECONDS
         self._crowding = crowding
-        self._writes = 0
-        self._counted_at = 0.0
         self._run_seconds: float | None = None  # A moving average, once a job has ended.
         self._reach = 0  # It grows while claims succeed, so few rows are read only to be left.
 
@@ -34,12 +22,8 @@ class Prefetch:
     def ahead(self) -> int:
         if self._run_seconds is None:
             return 0
-        expected = self._crowding.open_slots * self.horizon / max(self._run_seconds, 1e-9)
+        expected = self._crowding.open_slots * HORIZON_SECONDS / max(self._run_seconds, 1e-9)
         return min(self._reach, int(expected))
-
-    @property
-    def are_jobs_tiny(self) -> bool:
-        return self._run_seconds is not None and self._run_seconds < TINY_SECONDS
 
     def note_outcomes(self, outcomes: list[Outcome]) -> None:
         if Ending.UNSTARTED in [outcome.ending for outcome in outcomes]:
@@ -47,20 +31,10 @@ class Prefetch:
             self._run_seconds = max(self._run_seconds or 0, MAX_WAIT_SECONDS)
             self._reach = 0
         elif outcomes:
-            self._choose_horizon(outcomes)
             mean = sum([outcome.ran for outcome in outcomes]) / len(outcomes)
             before = mean if self._run_seconds is None else self._run_seconds
             weight = len(outcomes) / (len(outcomes) + self._crowding.open_slots)
             self._run_seconds = before + (mean - before) * weight
-
-    def _choose_horizon(self, outcomes: list[Outcome]) -> None:
-        now = time.monotonic()
-        writes = write_lock.handlers_writes()
-        events = max(len(outcomes), writes - self._writes)
-        is_busy = events * BUSY_SECONDS > now - self._counted_at
-        self.horizon = BUSY_HORIZON_SECONDS if is_busy else HORIZON_SECONDS
-        self._writes = writes
-        self._counted_at = now
 
     def note_claim(self, needs_slot: bool) -> None:
         """`needs_slot` says that the queue's next job may not be claimed ahead."""

@@ -14,9 +14,10 @@ from django_moul.db import Database
 from django_moul.engine.attempt.attempt import Attempt
 from django_moul.engine.cycle import Cycle
 from django_moul.engine.node.completion_log import CompletionLog
-from django_moul.engine.node.prefetch import HORIZON_SECONDS, Prefetch
+from django_moul.engine.node.prefetch import Prefetch
 from django_moul.engine.node.slots import Slots
 
+FOLLOW_AFTER_SECONDS = 0.005  # A job that has run for less is not worth a query.
 START_MARGIN_SECONDS = 0.005  # From a slot taking a job to its handler's first line.
 
 
@@ -83,7 +84,7 @@ class Recorder:
 
     def follow_running(self, db: Database) -> None:
         """Pass cancellations to handlers, and their progress and log lines to the database."""
-        started_by = time.monotonic() - HORIZON_SECONDS  # Quicker jobs are not worth a query.
+        started_by = time.monotonic() - FOLLOW_AFTER_SECONDS
         slow = [a for a in self._slots.running.copy() if 0 < a.started < started_by]
         if not slow:
             return

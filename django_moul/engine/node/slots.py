@@ -44,8 +44,6 @@ class Slots:
         self.running: set[Attempt] = set()
         self.finished: deque[Attempt] = deque()
         self.on_idle: Callable[[], None] = lambda: None
-        # Waking a thread takes longer than a tiny job, so a slot then wakes no other.
-        self.expects_tiny_jobs = False
         self.crowding = Crowding(size)
         self.ledger = ledger
         self._free = deque([None] * size)  # One item for each free slot.
@@ -128,29 +126,18 @@ class Slots:
 
     def _run_on_thread(self, attempt: Attempt | None) -> None:
         try:
-            if not self.expects_tiny_jobs:
-                self.occupy()
+            self.occupy()
             self.orm_threads.prepare_thread()
             while attempt and not attempt.is_async:
-                if self.expects_tiny_jobs:
-                    # Timing would slow a tiny job down, and such jobs seldom wake a second slot.
-                    self._run(attempt)
-                    attempt = self._take()
-                else:
-                    self._run_timed(attempt)
-                    must_rest = len(self._free) < self.crowding.resting
-                    attempt = None if must_rest else self._take()
+                self._run(attempt)
+                must_rest = len(self._free) < self.crowding.resting
+                attempt = None if must_rest else self._take()
             self._launch(attempt)
         except BaseException:  # The pool would hide it, and the job stay executing for ever.
             try:
                 logger.exception("A slot failed, and takes its node with it.")
             finally:
                 os._exit(1)
-
-    def _run_timed(self, attempt: Attempt) -> None:
-        cpu_before, before = time.thread_time(), time.monotonic()
-        self._run(attempt)
-        self.crowding.note_job(time.thread_time() - cpu_before, time.monotonic() - before)
 
     def _run(self, attempt: Attempt) -> None:
         self.ledger.note_start(attempt.cell, attempt.claim)
