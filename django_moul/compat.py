@@ -168,7 +168,7 @@ def commit_hooks(connection: Any) -> list[Callable[[], object]]:
     return [hook for _, hook, _ in connection.run_on_commit]
 
 
-def insert_commit_hook(connection: Any, place: int, hook: Callable[[], object]) -> None:
-    """As `on_commit` in an open transaction, but at this place among the hooks and not last."""
+def insert_commit_hook(connection: Any, index: int, hook: Callable[[], object]) -> None:
+    """As `on_commit` in an open transaction, but at this index among the hooks and not last."""
     connection.on_commit(hook)
-    connection.run_on_commit.insert(place, connection.run_on_commit.pop())
+    connection.run_on_commit.insert(index, connection.run_on_commit.pop())

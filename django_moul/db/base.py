@@ -120,10 +120,10 @@ class Database:
         """The values of an index's next column, at one step each however many rows share them."""
         least = f"ORDER BY {column} LIMIT 1"  # With MIN, a planner may read them all.
         return self.column(
-            f"""WITH RECURSIVE found(name, place) AS (
+            f"""WITH RECURSIVE found(name, number) AS (
                 SELECT (SELECT {column} FROM {source} AND {column} > ? {least}), 1 UNION ALL
-                SELECT (SELECT {column} FROM {source} AND {column} > name {least}), place + 1
-                FROM found WHERE name IS NOT NULL AND place < ?
+                SELECT (SELECT {column} FROM {source} AND {column} > name {least}), number + 1
+                FROM found WHERE name IS NOT NULL AND number < ?
             ) SELECT name FROM found WHERE name IS NOT NULL""",
             *(*params, after),
             *(*params, most),

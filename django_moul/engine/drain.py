@@ -13,7 +13,7 @@ from django_moul import validation
 from django_moul.core.outcomes import Ending, Outcome, for_each_job, members
 from django_moul.core.record import record_outcomes
 from django_moul.db import Database, database
-from django_moul.engine import outer_transaction, time_travel
+from django_moul.engine import simulation
 from django_moul.engine.attempt import job_logging, subprocesses
 from django_moul.engine.attempt.attempt import Attempt, Surroundings
 from django_moul.engine.attempt.batch import BatchAttempt
@@ -48,7 +48,7 @@ class _Attempt(Attempt):
     set_going: list[str]  # The jobs that its handler has enqueued or woken, in eager mode.
 
     def layers(self) -> list[Callable[[Any], Any]]:
-        return [*super().layers(), outer_transaction.hidden]
+        return [*super().layers(), simulation.outside_transaction]
 
     def report(self, outcome: Outcome) -> Outcome:
         self.last_error = self.error
@@ -82,10 +82,10 @@ def drain(*, queues: Collection[str] = (), raise_errors: bool = True, advance: D
                     _raise_error(attempt, outcome)
             if passed >= total:
                 return count
-            passed += time_travel.skip_to_next_deadline(db, min(total - passed, until_tick))
+            passed += simulation.skip_to_next_deadline(db, min(total - passed, until_tick))
     finally:
         if passed:
-            time_travel.bring_schedules_nearer(passed.total_seconds())
+            simulation.bring_schedules_nearer(passed.total_seconds())
 
 
 def run_eagerly(ids: Iterable[str]) -> None:

@@ -78,8 +78,8 @@ class SQLite(Database):
 
     def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
         if table == "moul_job":
-            place = columns.index("args")
-            if any(len(row[place]) >= LONG_CHARACTERS for row in rows):
+            index = columns.index("args")
+            if any(len(row[index]) >= LONG_CHARACTERS for row in rows):
                 with self.transaction():
                     rows = [self._store_long_arguments(columns, row) for row in rows]
                     super().insert(table, columns, rows)

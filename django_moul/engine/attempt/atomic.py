@@ -2,8 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
@@ -12,9 +11,7 @@ from django.db.transaction import TransactionManagementError
 from django_moul.core.outcomes import Ending, Outcome
 from django_moul.core.record import complete, is_still_ours
 from django_moul.db import Database, database, notify
-from django_moul.engine.attempt.attempt import Attempt
-
-Call = Callable[[], object]
+from django_moul.engine.attempt.attempt import Attempt, Call
 
 # SQLite runs one transaction at a time. Atomic jobs queue here, where no timeout can fail them.
 one_writer = threading.RLock()
@@ -24,7 +21,8 @@ def run(attempt: Attempt, call: Call) -> Outcome:
     attempt.deadline = math.inf  # Its time starts once it has its locks.
     db = database()
     default = _separate_default(db)
-    with _in_turn(db, default):
+    uses_sqlite = db.has_one_writer or (default and default.vendor == "sqlite")
+    with one_writer if uses_sqlite else nullcontext():
         if default:
             return _run_on_both(db, default, attempt, call)
         return _run_in_transaction(db, attempt, call)
@@ -92,8 +90,3 @@ def _run_handler(attempt: Attempt, call: Call) -> Outcome:
     outcome = attempt.returned(call())
     attempt.is_committing = True
     return outcome
-
-
-def _in_turn(db: Database, default: Any) -> AbstractContextManager[object]:
-    uses_sqlite = db.has_one_writer or (default and default.vendor == "sqlite")
-    return one_writer if uses_sqlite else nullcontext()

@@ -5,8 +5,6 @@ run the project's receivers, log handlers and backoff function, so they need a t
 """
 
 import asyncio
-import logging
-import math
 import sys
 import threading
 import time
@@ -22,7 +20,7 @@ from msgspec.structs import replace
 from django_moul import reporting, runtime, serialization, signals, validation
 from django_moul.core.failures import Failure
 from django_moul.core.outcomes import Claim, Ending, Outcome, is_final
-from django_moul.engine.attempt.log_buffer import LogBuffer
+from django_moul.engine.attempt.job_logging import LogBuffer, log_failure
 from django_moul.exceptions import CannotRun, Discard, InvalidJob, Retry, Snooze
 from django_moul.flows.running_job import RunningJob
 from django_moul.flows.step_writer import StepWriter
@@ -30,7 +28,7 @@ from django_moul.jobs import layers
 from django_moul.jobs.worker import Worker, default_backoff
 from django_moul.models import Job
 
-logger = logging.getLogger("django_moul.jobs")
+Call = Callable[[], Any]  # A handler with its arguments bound.
 
 CLEANUP = 2  # Seconds that a cancelled async handler has before every await is cancelled.
 STUCK_AFTER = 3  # Seconds that any handler has to stop before its process is replaced.
@@ -52,7 +50,7 @@ class Attempt(RunningJob):
     task: runtime.Task[None] | None = None
     stored_progress: object = None
     thread = 0
-    cell = 0  # Its place in the node's ledger.
+    cell = 0  # Where the node's ledger has it.
     subprocesses: tuple[asyncio.SubprocessTransport, ...] = ()
     log: LogBuffer | None = None  # Made when there is a first line to keep.
     is_committing = False
@@ -76,7 +74,7 @@ class Attempt(RunningJob):
         wrappers = layers.in_force()
         return [*wrappers, *self.surroundings.innermost] if wrappers else wrappers
 
-    def bind(self) -> Callable[[], Any]:
+    def bind(self) -> Call:
         """The handler with the job's arguments. Raises if they no longer fit it."""
         assert self.handler
         arguments = self.handler.arguments
@@ -102,17 +100,6 @@ class Attempt(RunningJob):
             return None
         done, total, message = self.reported
         return serialization.dumps({"done": done, "total": total, "message": message})
-
-    @property
-    def log_level(self) -> float:
-        """The level from which the handler's log records are stored."""
-        level = self.handler.option("log") if self.handler else None
-        return math.inf if level is None else level
-
-    def keep_record(self, record: logging.LogRecord) -> None:
-        # setdefault is atomic, and several of the handler's threads may be logging.
-        buffer = self.log or vars(self).setdefault("log", LogBuffer())
-        buffer.add(record, self.masker)
 
     # Each way to end gives the outcome, which the dispatcher will record.
 
@@ -258,8 +245,9 @@ class Attempt(RunningJob):
         """Log the outcome's failure, if it has one, and choose the delay before a retry."""
         if not outcome.failure:
             return outcome
+        log = partial(log_failure, self, outcome.ending, outcome.failure)
         with self.contained("logging", outcome.failure.line):
-            reporting.about(self.worker, partial(self._log, outcome.ending, outcome.failure))
+            reporting.about(self.worker, log)
         if outcome.ending is Ending.FAILED and not self.has_chosen_delay:
             assert self.handler
             outcome.delay = default_backoff(self.attempt)
@@ -281,30 +269,6 @@ class Attempt(RunningJob):
             return outcome
         # A job that has timed out is being cancelled, and its failure must still be reported.
         return await runtime.protect_from_cancel(partial(sync_to_async(self.report), outcome))
-
-    def _log(self, ending: Ending, failure: Failure) -> None:
-        level, error = logging.ERROR, self.error
-        if ending is Ending.UNFIT or isinstance(error, Discard):
-            level, error = logging.WARNING, None
-            verb = "put back" if ending is Ending.UNFIT else "discarded"
-            what = f"was {verb}: {self.masker.text(failure.message)}"
-        elif ending is Ending.COMPLETED:
-            what = "could not store its result"
-        else:
-            what = f"failed on attempt {self.attempt} of {self.max_attempts}"
-        if not logger.isEnabledFor(level):
-            return
-        args = (self.worker, self.id, what)
-        exc_info = None if error is None else (type(error), error, error.__traceback__)
-        extra = {"job_id": self.id, "worker": self.worker}
-        record = logger.makeRecord(
-            logger.name, level, __file__, 0, "%s %s %s", args, exc_info, extra=extra
-        )
-        if error is not None:
-            # A formatter prints this text, and so does not format the exception with its secrets.
-            trace = failure.traceback if error.__traceback__ else failure.line
-            record.exc_text = self.masker.text(trace.rstrip())
-        logger.handle(record)
 
     @contextmanager
     def contained(self, activity: str, subject: str = "") -> Iterator[None]:

@@ -1,17 +1,16 @@
 """One call of a batch handler, which the rest of the engine treats as a single attempt.
 
 Its claim is that of the batch's first job, and its outcome stands for every job: either all end
-alike, or the outcome has `parts`. `store.outcomes.for_each_job` takes them apart for recording.
+alike, or the outcome has `parts`. `core.outcomes.for_each_job` takes them apart for recording.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
 from django_moul.core.outcomes import Claim, Ending, Outcome, members
-from django_moul.engine.attempt.attempt import Attempt, Surroundings
+from django_moul.engine.attempt.attempt import Attempt, Call, Surroundings
 from django_moul.exceptions import CannotRun, InvalidJob
 from django_moul.jobs.arguments import POSITIONAL
 from django_moul.jobs.batching import BatchItem
@@ -39,7 +38,7 @@ class BatchAttempt(Attempt):
         self._unfit: list[Outcome] = []  # The outcomes of those whose arguments no longer fit.
         self._failures: list[tuple[Attempt, Outcome]] = []  # Of single jobs, to be reported.
 
-    def bind(self) -> Callable[[], Any]:
+    def bind(self) -> Call:
         if self.is_async and self._worker.atomic:
             raise CannotRun(f"{self.worker} is atomic, which needs a sync batch handler.")
         arguments = self._worker.arguments

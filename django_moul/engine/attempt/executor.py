@@ -12,9 +12,8 @@ import asyncio
 import inspect
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from functools import partial
-from typing import Any
 
 from asgiref.sync import async_to_sync, sync_to_async
 from django.urls import set_script_prefix
@@ -22,67 +21,28 @@ from django.urls import set_script_prefix
 from django_moul import conf, runtime, signals
 from django_moul.core.outcomes import Ending, Outcome
 from django_moul.engine.attempt import atomic, middleware, subprocesses
-from django_moul.engine.attempt.attempt import CLEANUP, Attempt
+from django_moul.engine.attempt.attempt import CLEANUP, Attempt, Call
 from django_moul.exceptions import CannotRun
 from django_moul.jobs.context import CURRENT
-
-# A handler with its arguments bound.
-Call = Callable[[], Any]
 
 # A job has no deadline while it waits for a database connection. We then look again this often.
 PAUSE_SECONDS = 0.1
 
 
 def execute(attempt: Attempt) -> Outcome:
-    call = _prepare(attempt)
-    if isinstance(call, Outcome):
-        outcome = attempt.report(call)
-    else:
-        outcome = _run_in_middleware(attempt, call)
-    return attempt.close(outcome)
-
-
-async def aexecute(attempt: Attempt) -> Outcome:
-    call = _prepare(attempt)
-    if isinstance(call, Outcome):
-        outcome = await attempt.areport(call)
-    else:
-        outcome = await _arun_in_middleware(attempt, call)
-    return attempt.close(outcome)
-
-
-def _prepare(attempt: Attempt) -> Call | Outcome:
-    """Return the call to make, or the outcome of a job that cannot start."""
-    CURRENT.set(attempt)
-    if script_prefix := conf.settings().script_prefix:
-        # django.setup() does this for a management command, but only on the main thread.
-        set_script_prefix(script_prefix)
-    if not attempt.handler:
-        return attempt.unfit(
-            CannotRun(f"No worker named {attempt.worker!r} is declared here; see MOUL['IMPORTS'].")
-        )
     try:
-        call = attempt.bind()
-    except Exception as error:  # A dataclass's own checks may raise anything.
-        return attempt.unfit(CannotRun(str(error)))
+        call = _prepare(attempt)
+    except CannotRun as error:
+        return attempt.close(attempt.report(attempt.unfit(error)))
     attempt.begin()
     if attempt.interrupted_at <= attempt.started:
         return Outcome(attempt.claim, Ending.UNSTARTED)
-    return call
-
-
-# Sync handlers, from the outside in.
-
-
-def _run_in_middleware(attempt: Attempt, call: Call) -> Outcome:
-    layers = attempt.layers()
-    if not layers:
-        return _run(attempt, call)
-    return middleware.run(layers, attempt, partial(_run, attempt, call))
+    outcome = middleware.run(attempt.layers(), attempt, partial(_run, attempt, call))
+    return attempt.close(outcome)
 
 
 def _run(attempt: Attempt, call: Call) -> Outcome:
-    """Run the handler and report its failure, while the middleware's tenant is still in force."""
+    """The steps within the middleware, so that a failure is reported with its tenant in force."""
     assert attempt.handler
     try:
         if signals.job_started.receivers:
@@ -94,6 +54,51 @@ def _run(attempt: Attempt, call: Call) -> Outcome:
     except BaseException as error:
         outcome = attempt.raised(error)
     return attempt.report(outcome) if outcome.failure else outcome
+
+
+async def aexecute(attempt: Attempt) -> Outcome:
+    try:
+        call = _prepare(attempt)
+    except CannotRun as error:
+        return attempt.close(await attempt.areport(attempt.unfit(error)))
+    attempt.begin()
+    if attempt.interrupted_at <= attempt.started:
+        return Outcome(attempt.claim, Ending.UNSTARTED)
+    run = partial(_arun, attempt, call)
+    if layers := attempt.layers():
+        run = partial(middleware.arun, layers, attempt, run)
+    outcome = await (_until_deadline(attempt, run) if attempt.claim.timeout else run())
+    return attempt.close(outcome)
+
+
+async def _arun(attempt: Attempt, call: Call) -> Outcome:
+    try:
+        if signals.job_started.receivers:
+            await sync_to_async(attempt.announce)()
+        outcome = attempt.returned(await call())
+    except BaseException as error:
+        outcome = attempt.raised(error)
+    if attempt.is_forked:
+        subprocesses.end_fork(attempt.exception)
+    if attempt.subprocesses and outcome.ending is not Ending.COMPLETED:
+        subprocesses.end_awaited(attempt)
+    return await attempt.areport(outcome) if outcome.failure else outcome
+
+
+def _prepare(attempt: Attempt) -> Call:
+    """Make this the current job, and return the call to make."""
+    CURRENT.set(attempt)
+    if script_prefix := conf.settings().script_prefix:
+        # django.setup() does this for a management command, but only on the main thread.
+        set_script_prefix(script_prefix)
+    if not attempt.handler:
+        raise CannotRun(
+            f"No worker named {attempt.worker!r} is declared here; see MOUL['IMPORTS']."
+        )
+    try:
+        return attempt.bind()
+    except Exception as error:  # A dataclass's own checks may raise anything.
+        raise CannotRun(str(error)) from None
 
 
 def _call_handler(attempt: Attempt, call: Call) -> object:
@@ -115,20 +120,8 @@ async def _wait_for(awaitable: Awaitable[object]) -> object:
     return await awaitable
 
 
-# Async handlers, from the outside in.
-
-
-def _arun_in_middleware(attempt: Attempt, call: Call) -> Awaitable[Outcome]:
-    layers = attempt.layers()
-    if not layers and not attempt.claim.timeout:
-        return _arun(attempt, call)
-    run = partial(middleware.arun, layers, attempt, partial(_arun, attempt, call))
-    return _until_deadline(attempt, run)
-
-
 async def _until_deadline(attempt: Attempt, call: runtime.Fn[Outcome]) -> Outcome:
-    if not attempt.claim.timeout:
-        return await call()
+    """Cancel an async job when its time is up. A sync one can only be told, by `cancelled`."""
     loop = asyncio.get_running_loop()
     timer: asyncio.TimerHandle
 
@@ -145,17 +138,3 @@ async def _until_deadline(attempt: Attempt, call: runtime.Fn[Outcome]) -> Outcom
     interruption = await runtime.task.outlast(task, relay=True, timed=True)
     timer.cancel()
     return runtime.task.outcome(task, interruption)
-
-
-async def _arun(attempt: Attempt, call: Call) -> Outcome:
-    try:
-        if signals.job_started.receivers:
-            await sync_to_async(attempt.announce)()
-        outcome = attempt.returned(await call())
-    except BaseException as error:
-        outcome = attempt.raised(error)
-    if attempt.is_forked:
-        subprocesses.end_fork(attempt.exception)
-    if attempt.subprocesses and outcome.ending is not Ending.COMPLETED:
-        subprocesses.end_awaited(attempt)
-    return await attempt.areport(outcome) if outcome.failure else outcome

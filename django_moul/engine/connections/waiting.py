@@ -24,7 +24,7 @@ from django_moul.jobs.context import CURRENT
 logger = logging.getLogger("django_moul")
 
 CHECK_SECONDS = 0.5  # How often a waiting job looks at whether it has been told to stop.
-STALL_SECONDS = 1  # With no place given back for this long, the holders may need the waiters.
+STALL_SECONDS = 1  # With no permit given back for this long, the holders may need the waiters.
 # The pauses between a job's tries at a server. They are few, since an account may be locked after
 # many wrong passwords.
 PAUSES_SECONDS = (0.1, 0.2, 0.4, 0.8, 1.5, 3, 6, 6, 6, 6)
@@ -39,7 +39,7 @@ _probing: set[str] = set()
 
 
 class ConnectionLimit:
-    """A job takes one of these places before it connects, and keeps it until it ends or closes."""
+    """A job takes one of these permits before it connects, and keeps it until it ends or closes."""
 
     def __init__(self, size: int, *, can_grow: bool) -> None:
         self._size = size
@@ -53,15 +53,15 @@ class ConnectionLimit:
         job = CURRENT.get(None)
         with self._lock:
             # A job that queries from a second thread must not wait for itself.
-            has_place = holder in self._holders or (job and job in self._holders.values())
-            if has_place or len(self._holders) < self._size:
+            has_permit = holder in self._holders or (job and job in self._holders.values())
+            if has_permit or len(self._holders) < self._size:
                 self._holders[holder] = job
                 self._moved_at = time.monotonic()
                 return
-            turn = threading.Event()
-            self._waiting[holder] = (job, turn)
+            admitted = threading.Event()
+            self._waiting[holder] = (job, admitted)
         with _timeout_paused(job):
-            while not turn.wait(CHECK_SECONDS):
+            while not admitted.wait(CHECK_SECONDS):
                 with self._lock:
                     if holder in self._waiting and _should_stop(job):
                         del self._waiting[holder]
@@ -77,17 +77,17 @@ class ConnectionLimit:
     def _break_stall(self) -> None:
         """Let the newest waiter in: it is the likeliest to be a child that a holder awaits.
 
-        Each extra place takes longer than the last, so that slow holders cannot fill the server.
+        Each extra permit takes longer than the last, so that slow holders cannot fill the server.
         """
         patience = STALL_SECONDS * (len(self._holders) - self._size + 1)
         if self._can_grow and self._waiting and time.monotonic() > self._moved_at + patience:
             self._admit(next(reversed(self._waiting)))
 
     def _admit(self, holder: object) -> None:
-        job, turn = self._waiting.pop(holder)
+        job, admitted = self._waiting.pop(holder)
         self._holders[holder] = job
         self._moved_at = time.monotonic()
-        turn.set()
+        admitted.set()
 
 
 def can_serve_handlers() -> bool:

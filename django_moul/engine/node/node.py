@@ -26,7 +26,6 @@ from django_moul.db.sqlite import write_lock
 from django_moul.engine import processes
 from django_moul.engine.attempt import subprocesses
 from django_moul.engine.attempt.attempt import Surroundings
-from django_moul.engine.node import left_open
 from django_moul.engine.node.dispatcher import Dispatcher
 from django_moul.engine.node.monitor import Monitor
 from django_moul.engine.node.orm_threads import OrmThreadPool
@@ -118,7 +117,7 @@ class Node:
         self._slots = Slots(
             config.concurrency, group, threads, self._orm_threads, self._file.ledger
         )
-        surroundings = Surroundings([left_open.middleware(self._orm_threads)], StepWriter())
+        surroundings = Surroundings([self._orm_threads.left_open_check], StepWriter())
         self._dispatcher = Dispatcher(name, config, self._shared, fifo, self._slots, surroundings)
         self._monitor = Monitor(self._assignment, self._shared, self._slots, self._dispatcher)
         self._dispatcher_thread = DatabaseThread("moul-dispatcher")

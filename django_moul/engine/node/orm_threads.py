@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, TypeVar
 
+from asgiref.sync import sync_to_async
 from django.db.transaction import TransactionManagementError
 
 from django_moul.core.outcomes import Ending, Outcome
@@ -48,6 +49,12 @@ class OrmThreadPool:
         if not hasattr(self._local, "connections"):
             self._local.connections = self._connections.serve_this_thread()
             self._by_thread[threading.get_ident()] = self._local.connections
+
+    def left_open_check(self, attempt: Attempt) -> "LeftOpenCheck":
+        return LeftOpenCheck(self, attempt)
+
+    # It needs a thread only when it finds something.
+    left_open_check.async_safe = True  # type: ignore[attr-defined]
 
     def in_transaction(self, attempt: Attempt) -> set[str]:
         """The aliases on which a running job seems to have one open. Any thread may ask."""
@@ -139,6 +146,39 @@ class OrmThreadPool:
         if rolled_back:
             raise _left_open(rolled_back)
         return value
+
+
+class LeftOpenCheck:
+    """The innermost middleware, which fails a handler that leaves a transaction open.
+
+    Every job's connections are checked when it ends. But by then the middleware has left, so it
+    would take the job for a success, and the failure would be logged without the tenant.
+    """
+
+    def __init__(self, threads: OrmThreadPool, attempt: Attempt) -> None:
+        self._threads = threads
+        self._attempt = attempt
+        self._opened_by_middleware = threads.in_transaction(attempt)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None and self._left_open():
+            self._roll_back()
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        if kind is None and self._left_open():
+            await protect_from_cancel(sync_to_async(self._roll_back))
+
+    def _left_open(self) -> set[str]:
+        return self._threads.in_transaction(self._attempt) - self._opened_by_middleware
+
+    def _roll_back(self) -> None:
+        self._threads.roll_back(self._attempt, self._left_open())
 
 
 class _OrmThread(SerialExecutor):

@@ -1,24 +1,60 @@
-"""Hiding a test's transaction from the handlers that `drain()` runs inside it.
+"""What `drain()` pretends in a test: that time has passed, and that no transaction is open.
 
-On a node a handler starts outside any transaction. A failed statement costs it only that statement,
-and its `on_commit` hooks run. Inside a TestCase neither would be so.
+No clock is changed. Instead every stored deadline is brought nearer, which lasts from one call to
+the next and is rolled back with the test's other rows.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from django.db import connections, transaction
+from django.db.models import F, QuerySet
 
 from django_moul import compat
+from django_moul.core import due, transitions
+from django_moul.db import Database
+from django_moul.models import Event, Job, RateUse, Recheck, Schedule, Subscription, Wait
 
+_SHORTEST = timedelta(microseconds=1)  # Times are stored to this precision.
 _SAVEPOINT_STATEMENTS = ("SAVEPOINT", "RELEASE", "ROLLBACK")
 
 
+def skip_to_next_deadline(db: Database, at_most: timedelta) -> timedelta:
+    """Let time pass until something falls due, and return how much did."""
+    next_due = due.next_due(db)
+    seconds = min(next_due.job, next_due.recheck, time.time() + at_most.total_seconds() + 1)
+    gap = min(at_most, max(_SHORTEST, timedelta(seconds=seconds - time.time())))
+    with db.transaction():
+        unfinished = Job.objects.exclude(state__in=transitions.FINISHED)
+        _bring_nearer(unfinished, gap, "scheduled_at", "expires_at", "debounce_until")
+        _bring_nearer(Wait.objects.all(), gap, "started_at", "deadline")
+        _bring_nearer(Subscription.objects.all(), gap, "since", "deadline")
+        _bring_nearer(Event.objects.all(), gap, "emitted_at")
+        _bring_nearer(Recheck.objects.all(), gap, "due_at")
+        _bring_nearer(RateUse.objects.all(), gap.total_seconds(), "ends")
+    return gap
+
+
+def bring_schedules_nearer(seconds: float) -> None:
+    """This is done once, at the end: until then cron must see the time of day move on."""
+    _bring_nearer(Schedule.objects.all(), seconds, "next_tick", "planned_at")
+
+
+def _bring_nearer(rows: QuerySet[Any], by: timedelta | float, *columns: str) -> None:
+    rows.update(**{column: F(column) - by for column in columns})
+
+
 @contextmanager
-def hidden(job: object) -> Iterator[None]:
-    """The innermost middleware under `drain()`."""
+def outside_transaction(job: object) -> Iterator[None]:
+    """The innermost middleware under `drain()`, which hides the test's transaction from a handler.
+
+    On a node a handler starts outside any transaction. A failed statement costs it only that
+    statement, and its `on_commit` hooks run. Inside a TestCase neither would be so.
+    """
     in_transaction = [c for c in connections.all(initialized_only=True) if c.in_atomic_block]
     with ExitStack() as stack:
         for connection in in_transaction:
