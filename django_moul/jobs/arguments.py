@@ -144,7 +144,7 @@ class Arguments:
         return [*args, *named.pop(self.rest, ())] if self.rest else args
 
     def names_in_doubt(self, text: str) -> list[str]:
-        """The names in stored arguments that may belong to other parameters."""
+        """The parameters whose values the names in these stored arguments do not tell."""
         return []
 
     def check_names(self, named: Mapping[str, Any]) -> None:
@@ -302,13 +302,16 @@ class _CallAsMade(Arguments):
         return stored
 
     def names_in_doubt(self, text: str) -> list[str]:
-        """If a wrapper supplies a required argument, it may put that before or after the others."""
+        """Unless a call fills every position, a wrapper may add to it and so shift the others."""
         named = serialization.loads(text)
-        if self.required <= named.keys():
+        listed = named.get(POSITIONAL)
+        own = self._outermost.positional
+        if listed is None or (set(listed) <= set(own) and self.rest not in named):
             return []
-        return [
-            name for name in named.get(POSITIONAL, ()) if name not in self._outermost.positional
-        ]
+        unnamed = [name for name in self._labels if name in listed or name not in named]
+        if self.rest:
+            unnamed.append(self.rest)
+        return [] if unnamed == listed else [name for name in unnamed if name not in own]
 
     def check_names(self, named: Mapping[str, Any]) -> None:
         """Only the outermost wrapper's own parameters are certain."""

@@ -62,12 +62,12 @@ def check_format(key: str, function: Callable[..., Any], worker: str, option: st
             raise InvalidJob(f"{worker} has no parameter for the key {name!r}.{hint}", option)
 
 
-def refuse_doubt(formats: Collection[str], arguments: Arguments, args: str) -> None:
+def refuse_doubt(formats: Collection[str], in_doubt: list[str], worker: str) -> None:
     """A key made from the wrong argument would merge, or hold back, the wrong jobs."""
-    for name in arguments.names_in_doubt(args):
+    for name in in_doubt:
         if any(name in _names_in(key) for key in formats):
             raise InvalidJob(
-                f"A decorator supplies some of the arguments of {arguments.worker}, so positions "
+                f"A decorator may supply some of the arguments of {worker}, so positions "
                 f"do not tell which is which. For its key, pass {name!r} by keyword.",
                 "args",
             )
@@ -86,8 +86,7 @@ def check_secret(name: str, fair: str | None, function: Callable[..., Any], work
     if name not in named and not takes_any_name:
         hint = validation.hint(name, named)
         raise InvalidJob(f"{worker} takes no argument {name!r} to keep secret.{hint}", "secret")
-    fields = [field or "" for _, field, _, _ in Formatter().parse(fair or "")]
-    if name in [re.split(r"[.[]", field)[0] for field in fields]:
+    if name in _names_in(fair or ""):
         raise InvalidJob(f"A fair key is shown, so it cannot read the secret {name!r}.", "fair")
 
 
@@ -125,10 +124,12 @@ def debounced(key: str, template: Template, arguments: Arguments, args: str) -> 
 def unique(template: Template, arguments: Arguments, args: str) -> str:
     """An argument left at its default is the same as one left out, and order does not count."""
     named = arguments.decode(args)
+    in_doubt = arguments.names_in_doubt(args)
     given = {
         name: value
         for name, value in serialization.loads(args).items()
-        if name != POSITIONAL and not _is_default(arguments, name, named[name])
+        if name != POSITIONAL
+        and (name in in_doubt or not _is_default(arguments, name, named[name]))
     }
     canonical = msgspec.json.encode((template.scope, given), order="sorted")
     return digest(template.worker, template.queue, canonical.decode())

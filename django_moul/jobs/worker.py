@@ -10,6 +10,7 @@ from functools import cached_property, partial, update_wrapper
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
+from msgspec.structs import replace
 
 from django_moul import conf, masking, models, options, serialization, validation
 from django_moul.exceptions import InvalidJob
@@ -180,8 +181,6 @@ class Worker(Generic[P, R]):
     def prepare_named(self, named: Mapping[str, Any]) -> Prepared:
         """As `prepare`, with the arguments by parameter name."""
         args = self.arguments.encode(named)
-        if self.batching and self.batching.key:
-            keys.refuse_doubt([self.batching.key], self.arguments, args)
         if layers.must_wait_for_thread():
             finish = partial(self.prepare_encoded, args)
             placeholder = Template(worker=self.name)
@@ -191,17 +190,15 @@ class Worker(Generic[P, R]):
     def prepare_encoded(self, args: str, provided: Mapping[str, Any] | None = None) -> Prepared:
         """`provided` stands in for what middleware would add to `meta` here and now."""
         template = self.template() if provided is None else self._new_template(provided)
+        if in_doubt := self.arguments.names_in_doubt(args):
+            template = self._allow_for_doubt(template, in_doubt)
         effective = self.effective_options()
         unique = effective.get("unique")
         limit = effective.get("limit")
         fair = effective.get("fair")
         if not (unique or limit or fair):
             return Prepared(template, args)
-        formats = _key_formats(effective)
-        if "fair" in self.chosen:  # `using()` gives the key itself, not a format.
-            formats.pop("fair", None)
-        keys.refuse_doubt(formats.values(), self.arguments, args)
-        if fair and "fair" in formats:
+        if fair and "fair" not in self.chosen:  # `using()` gives the key itself, not a format.
             fair = keys.format_key(fair, self.arguments, args, template.meta)
         unique_key = None
         if isinstance(unique, Debounce) and unique.key:
@@ -216,6 +213,21 @@ class Worker(Generic[P, R]):
             gate_width=limit.width if limit else 0,
             lane=fairness.lane_of(fair) if fair else None,
         )
+
+    def _allow_for_doubt(self, template: Template, in_doubt: list[str]) -> Template:
+        """No key may read one of these parameters. If one is secret, then all of them are."""
+        formats = _key_formats(self.effective_options())
+        if "fair" in self.chosen:
+            formats.pop("fair", None)
+        if self.batching and self.batching.key:
+            formats["batch"] = self.batching.key
+        keys.refuse_doubt(formats.values(), in_doubt, self.name)
+        declared = self.option("secret") or ()
+        if not any(name in declared or masking.is_secret(name) for name in in_doubt):
+            return template
+        paths = self.secret_paths() + [[name] for name in in_doubt]
+        meta = serialization.loads(template.meta) | {masking.PATHS_META_KEY: paths}
+        return replace(template, meta=serialization.dumps(meta))
 
     @cached_property
     def arguments(self) -> Arguments:

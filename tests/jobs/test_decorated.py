@@ -10,7 +10,7 @@ from django.db import transaction
 from django_moul import Debounce, InvalidJob, Limit, enqueue, worker
 from django_moul.models import Job
 from django_moul.testing import drain
-from tests.internals import registry
+from tests.internals import Masker, registry
 
 pytestmark = pytest.mark.django_db
 
@@ -247,3 +247,40 @@ def test_a_call_that_the_decorator_would_reject_is_refused(args, why):
 def test_the_form_of_a_call_does_not_keep_unique_jobs_apart():
     unique = worker(takes_its_own(ship), unique=True)
     assert unique.enqueue(7, DAY) == unique.enqueue(7, day=DAY)
+
+
+def refund(gateway, account="house", reason="none"): ...
+
+
+@pytest.mark.parametrize("args", [("acme",), ("acme", "late")])
+def test_a_default_does_not_hide_that_a_decorator_may_supply_an_argument(args):
+    keyed = worker(supplies_the_first(refund), fair="{account}")
+    with pytest.raises(InvalidJob, match="pass 'account' by keyword"):
+        keyed.enqueue(*args)
+    assert keyed.enqueue(account="acme").fair == "acme"
+
+
+def test_a_value_is_not_taken_for_the_default_of_its_neighbour():
+    unique = worker(supplies_the_first(refund), unique=True)
+    assert unique.enqueue("acme", "house") != unique.enqueue("acme")
+
+
+def sign_in(client, password="", remember=False): ...
+
+
+def post(client, *letters): ...
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "args"),
+    [
+        (sign_in, {}, ("hunter2",)),
+        (sign_in, {}, ("hunter2", True)),
+        (post, {"secret": ["letters"]}, ("hunter2", "regards")),
+    ],
+)
+def test_a_secret_is_hidden_whichever_position_it_has(function, options, args):
+    job = worker(supplies_the_first(function), **options).enqueue(*args)
+    assert "hunter2" not in str(Masker(job.worker, job.args, job.meta).args)
+    drain()
+    assert job.get_result(0) is None
