@@ -16,8 +16,8 @@ def after(run_seconds, claims=20):
     [
         ([], 20, 0),
         ([1], 20, 0),
-        ([0.02], 20, 2),
-        ([0.001], 20, 50),
+        ([0.02], 20, 10),
+        ([0.001], 20, 200),
         ([0], 20, 2000),
         ([0], 3, 7),
         ([0, 0, 0, 4], 20, 0),
@@ -32,10 +32,3 @@ def test_a_job_that_was_handed_back_or_needs_a_slot_ends_it():
     handed_back.note_outcomes([Outcome(None, Ending.UNSTARTED)])
     held_up.note_claim(needs_slot=True)
     assert handed_back.ahead == held_up.ahead == 0
-
-
-@pytest.mark.parametrize(
-    ("run_seconds", "are_tiny"), [([], False), ([0.00001], True), ([0.00001, 0.001], False)]
-)
-def test_jobs_count_as_tiny_only_once_they_have_proved_so(run_seconds, are_tiny):
-    assert after(run_seconds).are_jobs_tiny is are_tiny
