@@ -3,8 +3,18 @@
 from sys import platform
 
 from .cancellation import Fn, handle_cancellation, is_being_cancelled
-from .clock import Timer, now, pause, sleep
-from .combinators import all, any, with_timeout, with_timeout_opt
+from .clock import (
+    ExponentialDelay,
+    FixedDelay,
+    Immediate,
+    RetryMethod,
+    Timer,
+    now,
+    pause,
+    retry,
+    sleep,
+)
+from .combinators import all, any, run, set_external_event_loop, with_timeout, with_timeout_opt
 from .errors import (
     BreakFromSpawnLoop,
     QueueAlreadyClosed,
@@ -12,8 +22,6 @@ from .errors import (
     WaitedTaskAlreadyCancelled,
 )
 from .group import TaskGroup, with_task_group
-from .retrying import ExponentialDelay, FixedDelay, Immediate, RetryMethod, retry
-from .runner import run, set_external_event_loop
 from .synchronisation import (
     Blocking,
     Cond,

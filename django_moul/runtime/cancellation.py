@@ -5,17 +5,6 @@ import math
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias, TypeVar, overload
 
-__all__ = [
-    "Cancellation",
-    "Fn",
-    "Interruption",
-    "cancel_point",
-    "current_task",
-    "handle_cancellation",
-    "is_being_cancelled",
-    "states",
-]
-
 T = TypeVar("T")
 D = TypeVar("D")
 Fn: TypeAlias = Callable[[], Awaitable[T]]

@@ -1,10 +1,11 @@
-"""Running functions for all their results, for the first, or until a deadline."""
+"""Running functions: for every result, for the first, until a deadline, or from sync code."""
 
 import asyncio
 from collections.abc import Iterable
 from functools import partial
 from typing import TypeVar, overload
 
+from . import waiting
 from .cancellation import Fn
 from .clock import pause
 from .errors import WaitedTaskAlreadyCancelled, chain, reraise
@@ -12,12 +13,10 @@ from .group import TaskGroup, with_task_group
 from .synchronisation import Semaphore
 from .task import Task, outcome, outlast
 
-__all__ = ["all", "any", "with_timeout", "with_timeout_opt"]
-
 T = TypeVar("T")
-
-
 D = TypeVar("D")
+
+_external_loop: asyncio.AbstractEventLoop | None = None
 
 
 async def all(tasks: Iterable[Fn[T]], *, max_concurrent: int | None = None) -> list[T]:
@@ -126,3 +125,47 @@ async def with_timeout_opt(
     if expired and task.cancelled and not interruption:
         return default
     return outcome(task, interruption)
+
+
+def set_external_event_loop(loop: asyncio.AbstractEventLoop | None) -> None:
+    """Have `run` use `loop`, and leave it open. None goes back to a new loop for each call."""
+    global _external_loop
+    _external_loop = loop
+
+
+def run(main: Fn[T]) -> T:
+    """Run `main` as a task, blocking this thread until it ends."""
+    if _inside_event_loop():
+        raise RuntimeError("run() would block the running event loop. Await the function.")
+    if waiting.has_deadlock_handler():
+        main = partial(any, [main, waiting.watch_for_deadlock])
+    loop = _external_loop
+    if loop is None:
+        task = asyncio.run(_host(main))
+    elif loop.is_running():
+        future = asyncio.run_coroutine_threadsafe(_host(main), loop)
+        try:
+            task = future.result()
+        finally:
+            future.cancel()  # In case Ctrl-C ended the wait.
+    else:
+        # A Runner turns Ctrl-C into a cancellation. Closing it would close the loop.
+        task = asyncio.Runner(loop_factory=lambda: loop).run(_host(main))
+    return outcome(task, None)
+
+
+async def _host(main: Fn[T]) -> Task[T]:
+    """Return the ended task, not its outcome: a SystemExit raised here would stop the loop."""
+    task = Task(main)
+    interruption = await outlast(task, relay=True)
+    if interruption and task.cancelled:
+        raise interruption.error
+    return task
+
+
+def _inside_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -3,15 +3,6 @@
 from asyncio import CancelledError
 from typing import NoReturn
 
-__all__ = [
-    "BreakFromSpawnLoop",
-    "QueueAlreadyClosed",
-    "TimerCancelled",
-    "WaitedTaskAlreadyCancelled",
-    "chain",
-    "reraise",
-]
-
 
 class BreakFromSpawnLoop(Exception):
     """Raise this in the body of `spawn_loop` to end the loop normally."""

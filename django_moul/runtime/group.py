@@ -5,14 +5,11 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeVar
 
-from . import retrying
+from . import clock
 from .cancellation import Fn
-from .clock import pause
 from .errors import BreakFromSpawnLoop, chain, reraise
 from .task import Task, protect_from_cancel
 from .waiting import Latch
-
-__all__ = ["TaskGroup", "with_task_group"]
 
 T = TypeVar("T")
 
@@ -72,7 +69,7 @@ class TaskGroup:
         *,
         no_wait: bool = False,
         allow_failure: bool = False,
-        retry: retrying.RetryMethod | None = None,
+        retry: clock.RetryMethod | None = None,
         max_retry: int | None = None,
         fatal_error: Callable[[Exception], bool] | None = None,
         name: str | None = None,
@@ -91,8 +88,8 @@ class TaskGroup:
                     if retry is None:
                         await f()
                     else:
-                        await retrying.retry(retry, f, max_retry=max_retry, fatal_error=is_fatal)
-                    await pause()
+                        await clock.retry(retry, f, max_retry=max_retry, fatal_error=is_fatal)
+                    await clock.pause()
 
         self.spawn(loop, no_wait=no_wait, allow_failure=allow_failure, name=name)
 
@@ -105,7 +102,7 @@ class TaskGroup:
     async def return_immediately(self) -> None:
         """Cancel every child, the caller included if it is one, and let the group succeed."""
         self._stop()
-        await pause()
+        await clock.pause()
 
     def _child_ended(self, task: Task[Any], error: BaseException | None) -> None:
         no_wait, allow_failure = self._children.pop(task)

@@ -7,18 +7,6 @@ from typing import ClassVar, Generic, TypeAlias, TypeVar, overload
 from .errors import QueueAlreadyClosed
 from .waiting import WaitList
 
-__all__ = [
-    "Blocking",
-    "Cond",
-    "DiscardLatest",
-    "DiscardOldest",
-    "Mutex",
-    "Queue",
-    "QueueKind",
-    "Semaphore",
-    "Unbounded",
-]
-
 T = TypeVar("T")
 D = TypeVar("D")
 

@@ -10,8 +10,6 @@ from .cancellation import Cancellation, Fn, Interruption, current_task
 from .errors import WaitedTaskAlreadyCancelled, reraise
 from .waiting import Latch, note_spawn
 
-__all__ = ["Lazy", "Task", "outcome", "outlast", "protect_from_cancel"]
-
 T = TypeVar("T")
 D = TypeVar("D")
 

@@ -13,22 +13,10 @@ from weakref import WeakKeyDictionary
 
 from .cancellation import Interruption, cancel_point, current_task, states
 
-__all__ = [
-    "Latch",
-    "SourceLoc",
-    "WaitList",
-    "has_deadlock_handler",
-    "note_spawn",
-    "parked",
-    "set_deadlock_handler",
-    "watch_for_deadlock",
-]
-
 T = TypeVar("T")
 
 # Tasks that no timer will wake, each with what it waits on.
 parked: dict[asyncio.Task[Any], asyncio.Future[Any]] = {}
-
 
 _CHECK_INTERVAL = 0.1
 
