@@ -4,7 +4,6 @@ import json
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
@@ -12,8 +11,14 @@ from django.core.management.base import BaseCommand, CommandError
 from django_moul import validation
 from django_moul.db import chunks
 from django_moul.management.actions import note_retrying, selected
-from django_moul.management.terminal import causes_table, counted, table
-from django_moul.masking import Masker
+from django_moul.management.terminal import (
+    causes_table,
+    counted,
+    iso,
+    table,
+    write_json,
+    write_table,
+)
 from django_moul.models import Job, JobQuerySet
 from django_moul.operate import browse, filters, masked, search, stats
 from django_moul.operate.browse import Position
@@ -36,7 +41,7 @@ def list_jobs(command: BaseCommand, given: Namespace) -> None:
     matches = _matches(given, limit + 1)
     ids = [match.id for match in matches[:limit]]
     if given.json:
-        _write_json(command, map(_as_json, _summaries(ids)))
+        write_json(command, map(_as_json, _summaries(ids)))
     elif ids:
         header = ("ID", "STATE", "QUEUE", "WORKER", "ENQUEUED", "ARGUMENTS AND LAST ERROR")
         command.stdout.write(table(header, [_as_row(summary) for summary in _summaries(ids)]))
@@ -52,21 +57,19 @@ def list_jobs(command: BaseCommand, given: Namespace) -> None:
 def list_failed(command: BaseCommand, given: Namespace) -> None:
     jobs = selected(given).filter(state="discarded")
     if given.json:
-        _write_json(command, _failed_in_full(jobs, given.unmasked))
+        write_json(command, _failed_in_full(jobs, given.unmasked))
         return
     if given.unmasked:
         raise CommandError("--unmasked needs --json.")
     causes = Counter[tuple[str, str, str, str | None]]()
+
+    def rows() -> Iterator[tuple[object, ...]]:
+        for job, _, error, _ in _summaries(_oldest_first(jobs)):
+            causes[job.queue, job.worker, job.cause, job.raised_in] += 1
+            yield job.id, job.queue, job.worker, job.attempt, iso(job.discarded_at), error
+
     header = ("ID", "QUEUE", "WORKER", "ATTEMPTS", "DISCARDED", "ERROR")
-    for chunk in chunks(_summaries(_oldest_first(jobs))):
-        rows = [
-            (job.id, job.queue, job.worker, job.attempt, _iso(job.discarded_at), error)
-            for job, _, error, _ in chunk
-        ]
-        text = table(header, rows)
-        command.stdout.write(text.partition("\n")[2] if causes else text)
-        causes.update((job.queue, job.worker, job.cause, job.raised_in) for job, *_ in chunk)
-    if not causes:
+    if not write_table(command, header, rows()):
         command.stdout.write("No failed jobs match.")
         retrying = selected(given).filter(state__in=stats.RETRYING_STATES, cause__isnull=False)
         note_retrying(command, retrying, see="status")
@@ -117,12 +120,11 @@ def _failed_in_full(jobs: JobQuerySet, is_unmasked: bool) -> Iterator[dict[str, 
         masker_of = {} if is_unmasked else masked.maskers_of(found.values())
         for job in (found[job_id] for job_id in ids if job_id in found):
             fields = {name: getattr(job, name) for name in _FAILED_IN_JSON}
-            yield fields if is_unmasked else fields | _masked_fields(job, masker_of[job.id])
-
-
-def _masked_fields(job: Job, masker: Masker) -> dict[str, Any]:
-    error = job.error and masker.error_line(job.error)
-    return {"args": masker.args, "error": error, "errors": masker.errors(job.errors)}
+            if masker := masker_of.get(job.id):
+                fields["args"] = masker.args
+                fields["error"] = job.error and masker.error_line(job.error)
+                fields["errors"] = masker.errors(job.errors)
+            yield fields
 
 
 def _as_row(summary: Summary) -> tuple[str, ...]:
@@ -133,10 +135,10 @@ def _as_row(summary: Summary) -> tuple[str, ...]:
         text = " ".join(f"{name}={_start(value)}" for name, value in summary.args.items())
     if summary.wait:
         deadline = summary.wait.deadline
-        text += f"  ({summary.wait.in_words(_iso(deadline) if deadline else None)})"
+        text += f"  ({summary.wait.in_words(iso(deadline) if deadline else None)})"
     if summary.error:
         text += f"  ! {summary.error}"
-    return job.id, job.state, job.queue, job.worker, _iso(job.inserted_at), text.strip()
+    return job.id, job.state, job.queue, job.worker, iso(job.inserted_at), text.strip()
 
 
 def _as_json(summary: Summary) -> dict[str, Any]:
@@ -146,18 +148,6 @@ def _as_json(summary: Summary) -> dict[str, Any]:
     return fields | {"args": summary.args, "error": summary.error}
 
 
-def _write_json(command: BaseCommand, jobs: Iterator[dict[str, Any]]) -> None:
-    """An array, a job to a line, without holding all of it in memory."""
-    command.stdout.write("[", ending="")
-    for place, job in enumerate(jobs):
-        command.stdout.write(f"{',' if place else ''}\n{json.dumps(job, default=_iso)}", ending="")
-    command.stdout.write("\n]")
-
-
 def _start(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= MAX_VALUE_CHARACTERS else f"{text[:MAX_VALUE_CHARACTERS]}…"
-
-
-def _iso(moment: datetime) -> str:
-    return moment.astimezone().isoformat(timespec="seconds")

@@ -14,7 +14,15 @@ from django.core.management.base import BaseCommand, CommandError
 
 from django_moul.core.nodes import live
 from django_moul.db import chunks, database
-from django_moul.management.terminal import causes_table, counted, span, table
+from django_moul.management.terminal import (
+    causes_table,
+    counted,
+    iso,
+    span,
+    table,
+    write_json,
+    write_table,
+)
 from django_moul.models import Job, Schedule
 from django_moul.operate import masked, stats
 from django_moul.schedules import actions
@@ -118,21 +126,11 @@ def _dead_nodes(nodes: list[stats.DeadNodeStatus]) -> str:
 def list_schedules(command: BaseCommand, given: Namespace) -> None:
     search = given.search or ""
     rows = chain(actions.declared(search), _stored_schedules(search))
-    pages = ([entry.masked() for entry in actions.entries(some)] for some in chunks(rows))
-    write = command.stdout.write
+    entries = (entry.masked() for chunk in chunks(rows) for entry in actions.entries(chunk))
     if given.json:
-        write("[", ending="")
-        for place, entry in enumerate(chain.from_iterable(pages)):
-            write(f"{',' if place else ''}\n{json.dumps(asdict(entry), default=_iso)}", ending="")
-        write("\n]")
-        return
-    is_first = True
-    for page in pages:
-        text = table(_SCHEDULE_HEADER, [_schedule_line(entry) for entry in page])
-        write(text if is_first else text.partition("\n")[2])
-        is_first = False
-    if is_first:
-        write("No schedule matches." if search else "There are no schedules.")
+        write_json(command, map(asdict, entries))
+    elif not write_table(command, _SCHEDULE_HEADER, map(_schedule_row, entries)):
+        command.stdout.write("No schedule matches." if search else "There are no schedules.")
 
 
 def _stored_schedules(search: str) -> Iterator[Schedule]:
@@ -141,17 +139,13 @@ def _stored_schedules(search: str) -> Iterator[Schedule]:
         yield from actions.stored_rows().filter(pk__in=ids)
 
 
-def _schedule_line(entry: Entry) -> tuple[str, ...]:
+def _schedule_row(entry: Entry) -> tuple[str, ...]:
     return (
         "(declared)" if entry.declared else entry.name,
         entry.scope or "-",
         entry.worker,
         entry.when,
-        _iso(entry.next_run) if entry.next_run else entry.status,
-        _iso(entry.last_run) if entry.last_run else "-",
+        iso(entry.next_run) if entry.next_run else entry.status,
+        iso(entry.last_run) if entry.last_run else "-",
         entry.error or entry.job_state or "-",
     )
-
-
-def _iso(moment: datetime) -> str:
-    return moment.astimezone().isoformat(timespec="seconds")

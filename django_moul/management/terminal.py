@@ -1,12 +1,15 @@
 """Text for a terminal, where whatever a job wrote must stay text."""
 
+import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 
+from django.core.management.base import BaseCommand
 from django.db.models import QuerySet
 
-from django_moul.db import CHUNK
+from django_moul.db import CHUNK, chunks
 from django_moul.models import Job, Progress
 
 MAX_CAUSES = 15
@@ -28,6 +31,30 @@ def span(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def iso(moment: datetime) -> str:
+    return moment.astimezone().isoformat(timespec="seconds")
+
+
+def write_json(command: BaseCommand, items: Iterable[object]) -> None:
+    """An array, an item to a line, without holding all of it in memory."""
+    command.stdout.write("[", ending="")
+    for index, item in enumerate(items):
+        command.stdout.write(f"{',' if index else ''}\n{json.dumps(item, default=iso)}", ending="")
+    command.stdout.write("\n]")
+
+
+def write_table(
+    command: BaseCommand, header: Sequence[str], rows: Iterable[Sequence[object]]
+) -> bool:
+    """A table, without holding all of it in memory. False if there was no row to write."""
+    has_rows = False
+    for chunk in chunks(rows):
+        text = table(header, chunk)
+        command.stdout.write(text.partition("\n")[2] if has_rows else text)
+        has_rows = True
+    return has_rows
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
