@@ -31,7 +31,13 @@ Fields = dict[str, msgspec.Raw]  # Still JSON: only a worker knows the types of 
 
 Allow = Callable[[str, bool], None]  # Given a worker, and whether there is meta; raises to refuse.
 
-_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
+# A list would take memory for each of millions of tiny items. This skips those past the limit.
+_FirstItems = msgspec.defstruct(
+    "_FirstItems",
+    [(f"item_{index}", msgspec.Raw, msgspec.Raw()) for index in range(MAX_JOBS + 1)],
+    array_like=True,
+)
+_first_items = msgspec.json.Decoder(_FirstItems).decode
 _object = msgspec.json.Decoder(Fields).decode
 _KEYS = ("worker", "args", *options.JOB)
 _SCHEDULE_KEYS = ("name", "scope", "cron", "every", "timezone", "spread", "enabled")
@@ -74,16 +80,17 @@ def jobs(text: str, queue: str, allow: Allow) -> Prepared | list[Prepared]:
     variants: dict[object, Worker[..., Any]] = {}
     if not re.match(r"\s*\[", text):
         return _job(_fields(text.encode(), _NOT_JOBS), queue, allow, variants)
-    items = _decode(_array, text, _NOT_JOBS)
+    first = _decode(_first_items, text, _NOT_JOBS)
+    items = [item for item in msgspec.structs.astuple(first) if item]
     if not 1 <= len(items) <= MAX_JOBS:
         raise InvalidJob("An array must hold from 1 to 1,000 jobs.")
     prepared = []
-    for place, item in enumerate(items):
+    for index, item in enumerate(items):
         try:
             prepared.append(_job(_fields(item, _NOT_JOBS), queue, allow, variants))
         except InvalidJob as error:
-            field = error.field and f"{place}.{error.field}"
-            raise InvalidJob(f"Item {place}: {error}", field) from None
+            field = error.field and f"{index}.{error.field}"
+            raise InvalidJob(f"Item {index}: {error}", field) from None
     return prepared
 
 

@@ -1,5 +1,6 @@
-"""What the API answers: jobs, and refusals that have a `message` and any `fields` at fault."""
+"""What the API answers: jobs, schedules, and refusals with a `message` and `fields` at fault."""
 
+from dataclasses import asdict
 from datetime import UTC
 from typing import Any
 
@@ -13,8 +14,9 @@ from django_moul import serialization
 from django_moul.api import permissions
 from django_moul.exceptions import DuplicateJob, InvalidJob, JobExecuting
 from django_moul.masking import Masker
-from django_moul.models import Job
+from django_moul.models import Job, Schedule
 from django_moul.operate import masked, timeline
+from django_moul.schedules import actions
 
 TIMES = (
     "inserted_at",
@@ -28,6 +30,7 @@ FIELDS = (
     *("id", "state", "queue", "worker", "args", "meta", "tags", "errors", "result", "progress"),
     *("attempt", "max_attempts", "priority", "attempted_by", *TIMES),
 )
+_OMITTED = ("id", "declared", "status", "when")  # Of a schedule's entry.
 
 
 def job(instance: Job, request: Request) -> dict[str, Any]:
@@ -55,12 +58,20 @@ def _shown(job: Job, wait: timeline.Entry | None, masker: Masker | None) -> dict
         wait = wait and wait.masked(masker)
     if wait:
         fields["waiting_for"] = wait.as_json()
-    return _in_utc(fields)
-
-
-def _in_utc(fields: dict[str, Any]) -> dict[str, Any]:
-    """Without USE_TZ, Django's times are local and say nothing of their offset."""
+    # Without USE_TZ, Django's times are local and say nothing of their offset.
     return fields | {name: fields[name].astimezone(UTC) for name in TIMES if fields[name]}
+
+
+def schedules(rows: list[Schedule], request: Request) -> list[dict[str, Any]]:
+    items = []
+    for entry in actions.entries(rows):
+        shown = entry if permissions.has_key(request) else entry.masked()
+        item = {name: value for name, value in asdict(shown).items() if name not in _OMITTED}
+        item["enabled"] = entry.status == "enabled"
+        for name in ("next_run", "last_run"):
+            item[name] = item[name] and item[name].astimezone(UTC).isoformat()
+        items.append(item)
+    return items
 
 
 class JSON(BaseRenderer):

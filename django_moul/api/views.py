@@ -16,22 +16,25 @@ from rest_framework.settings import api_settings
 from rest_framework.viewsets import ViewSet
 
 from django_moul import options, validation
-from django_moul.api import parsers, permissions, renderers, schedules
+from django_moul.api import parsers, permissions, renderers
 from django_moul.api.renderers import Refusal
 from django_moul.exceptions import InvalidJob
 from django_moul.flows.emitting import emit_in
 from django_moul.jobs.enqueue import enqueue_many, enqueue_one
-from django_moul.jobs.layers import current_scope
+from django_moul.jobs.layers import check_scope, current_scope
 from django_moul.models import Job
 from django_moul.operate import browse, filters, search
 from django_moul.operate.browse import Position
 from django_moul.operate.filters import Filters
+from django_moul.schedules import actions, stored
 
 PER_PAGE = 30
 MAX_PER_PAGE = 500
+SCHEDULES_PER_PAGE = 100
 COUNT_TO = 10_000  # A search stops counting its matches here, if time has not run out first.
 
 _FILTERS = ("state", "worker", "tag", "since", "until")
+_SCHEDULE_QUERY = {"scope": check_scope, "name": stored.CHECKS["name"]}
 
 
 class JobViewSet(ViewSet):
@@ -101,21 +104,32 @@ class JobViewSet(ViewSet):
         return Response({"success": True, "rows_affected": int(retried), **left_out})
 
     def list_schedules(self, request: Request) -> Response:
-        return schedules.listing(request)
+        given = parsers.query(request, _SCHEDULE_QUERY | {"page": parsers.count})
+        rows = actions.stored_rows().filter(scope=_scope(request, given.get("scope")))
+        if "name" in given:
+            rows = rows.filter(name=given["name"])
+        number, size = given.get("page", 1), SCHEDULES_PER_PAGE
+        items = renderers.schedules(list(rows[(number - 1) * size : number * size]), request)
+        return Response(_paging(number, size, rows.count()) | {"items": items})
 
     def schedule(self, request: Request) -> Response:
-        return schedules.store(request)
+        parsers.query(request, {})  # A scope that was ignored would mean another tenant's schedule.
+        allow = partial(permissions.check_may_enqueue, request)
+        worker, given = parsers.schedule(parsers.body(request) or "", allow)
+        scope = _scope(request, given.pop("scope", None))
+        row = stored.store(worker, given.pop("name", ""), scope, given)
+        return Response(renderers.schedules([row], request)[0])
 
     def unschedule(self, request: Request) -> Response:
-        return schedules.delete(request)
+        given = parsers.query(request, _SCHEDULE_QUERY)
+        name = given.get("name", "")
+        if not stored.remove(name, _scope(request, given.get("scope"))):
+            raise NotFound(f"No stored schedule is named {name!r}.")
+        return Response(status=204)
 
     def emit(self, request: Request) -> Response:
         event = parsers.event(parsers.body(request) or "")
-        scope = event.pop("scope", None)
-        if scope is None:
-            scope = current_scope()
-        else:
-            permissions.check_may_choose_scope(request)
+        scope = _scope(request, event.pop("scope", None))
         is_stored = emit_in(scope, **event)
         return Response({"stored": is_stored}, 201 if is_stored else 200)
 
@@ -125,6 +139,13 @@ class JobViewSet(ViewSet):
         from django_moul.api import metrics
 
         return HttpResponse(metrics.exposition(), content_type=metrics.CONTENT_TYPE)
+
+
+def _scope(request: Request, given: object) -> str:
+    if given is None:
+        return current_scope()
+    permissions.check_may_choose_scope(request)
+    return str(validation.clean({"scope": given}, {"scope": check_scope}, "key")["scope"])
 
 
 def _job(queue: str, job_id: str) -> Job:
@@ -149,8 +170,11 @@ def _page_of_jobs(queue: str, given: dict[str, Any]) -> tuple[list[str], dict[st
         newest = browse.older_than(jobs, before).order_by("-sequence", "-id")
         # Ids alone, so that the database neither sorts nor skips the long columns.
         ids = list(newest.values_list("id", flat=True)[places])
-    totals = {"totalItems": total, "totalPages": ceil(total / size)}
-    return ids, {"page": number, "perPage": size, **totals, **coverage}
+    return ids, _paging(number, size, total) | coverage
+
+
+def _paging(number: int, size: int, total: int) -> dict[str, Any]:
+    return {"page": number, "perPage": size, "totalItems": total, "totalPages": ceil(total / size)}
 
 
 def _search(

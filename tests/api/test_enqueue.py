@@ -250,3 +250,15 @@ def test_escapes_and_indentation_do_not_count_towards_the_argument_limit(api):
     body = json.dumps(ECHO | {"args": {"value": [["é" * 100]] * 5000}}, indent=8)
     assert len(body) > 3 * MIB
     assert post(api, body).status_code == 201
+
+
+def test_millions_of_tiny_items_are_refused_in_little_memory(api):
+    body = b"[" + b"1," * (5 * MIB - 2) + b"1]"
+    tracemalloc.start()
+    try:
+        response = api("POST", "default/records", body)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert response.status_code == 400 and "1 to 1,000 jobs" in response.json()["message"]
+    assert peak < 5 * len(body)
