@@ -19,7 +19,7 @@ MAX_META_BYTES = 2**16
 MAX_TAGS = 50
 MAX_TAG_INPUT = 400  # Characters before composing, which turns up to four into one.
 
-# The lane of the jobs that have no `fair` key. It sorts after every other; see `store.fairness`.
+# The lane of the jobs that have no `fair` key. It sorts after every other; see `rules.fairness`.
 PLAIN_LANE = "plain"
 
 

@@ -49,7 +49,7 @@ _PATHS = [
     "django_moul.core.nodes",
     "django_moul.operate.stats",
     "django_moul.flows.steps",
-    "django_moul.schedules.clock.bring_back_rechecks",
+    "django_moul.core.due.bring_back_rechecks",
     "django_moul.db.CHUNK",
     "django_moul.db.Database",
     "django_moul.db.chunks",

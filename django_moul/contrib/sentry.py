@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from asgiref.sync import sync_to_async
 
-from django_moul import conf, reporting, runtime, serialization, signals
+from django_moul import conf, runtime, serialization, signals
+from django_moul.core import callbacks
 from django_moul.core.outcomes import Claim
 from django_moul.exceptions import JobInterrupted
 from django_moul.masking import MASK, Masker
@@ -172,7 +173,7 @@ def _send(worker: str, error: BaseException, stack: str) -> None:
 
 def _drop_task_record(event: Any, hint: Any) -> Any:
     """Django logs an error for a task that we discard. Other backends' tasks need that event."""
-    is_ours = reporting.WORKER.get() is not None
+    is_ours = callbacks.ABOUT.get() is not None
     return None if is_ours and event.get("logger") in TASK_LOGGERS else event
 
 

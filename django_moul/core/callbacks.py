@@ -12,13 +12,15 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import partial
 
 from django.db import close_old_connections
+from django.dispatch import Signal
 
-from django_moul.core import announcements
+from django_moul import compat, models
 from django_moul.core.threads import SerialExecutor, is_this_thread_protected, protect_this_thread
+from django_moul.db import Database
 
 logger = logging.getLogger("django_moul")
 
@@ -26,6 +28,43 @@ logger = logging.getLogger("django_moul")
 LOGGERS = ("django_moul", "django_moul.jobs", "django.db.backends", "asyncio")
 MAX_BACKLOG = 1000  # Calls that may wait for one of the threads.
 PATIENCE_SECONDS = 1  # A call that waits this long is late, and one that takes as long is blocked.
+
+# Tells a receiver or a log handler the worker of the job whose ending it is hearing of.
+ABOUT: ContextVar[str | None] = ContextVar("django_moul.about", default=None)
+
+
+def about(worker: str | None, report: Callable[[], object]) -> None:
+    """Call a function that logs, or sends a signal, about one of this worker's jobs."""
+    token = ABOUT.set(worker)
+    try:
+        report()
+    finally:
+        ABOUT.reset(token)
+
+
+def announce(db: Database, signal: Signal, ids: list[str]) -> None:
+    """Send a signal about jobs that this transaction has changed, unless it is rolled back."""
+    if ids and signal.receivers:
+        # Read now: by the time a receiver runs, a job may have moved on or been deleted.
+        jobs = list(models.Job.objects.filter(pk__in=ids))
+        db.afterwards(partial(_after_commit, db, signal, jobs))
+
+
+def _after_commit(db: Database, signal: Signal, jobs: list["models.Job"]) -> None:
+    """Our own block has ended, but it may have been only a savepoint in the caller's."""
+    if compat.is_in_test_transaction_only(db.connection):
+        _send(signal, jobs)
+    else:
+        db.connection.on_commit(partial(_send, signal, jobs))
+
+
+def _send(signal: Signal, jobs: list["models.Job"]) -> None:
+    for job in jobs:
+        tell = partial(about, job.worker, partial(signal.send_robust, models.Job, job=job))
+        if signal_thread.is_running:
+            signal_thread.call_soon(tell)
+        else:  # This process is no worker, so receivers hold up nobody but their caller.
+            tell()
 
 
 class CallbackThread(SerialExecutor):
@@ -76,12 +115,9 @@ def running() -> Iterator[None]:
     signal_thread.start("moul-signals")
     for name in LOGGERS:
         logging.getLogger(name).addFilter(_divert)
-    usual = announcements.deliver
-    announcements.deliver = signal_thread.call_soon
     try:
         yield
     finally:
-        announcements.deliver = usual
         for name in LOGGERS:
             logging.getLogger(name).removeFilter(_divert)
         protect_this_thread(False)

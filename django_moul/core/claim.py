@@ -20,31 +20,32 @@ class Claimed(NamedTuple):
 
 def claim(request: Request, rules: Sequence[Rule], node: str, free: int, ahead: int) -> Claimed:
     """Claim a job for each free slot, and up to `ahead` more that can wait in the node for one."""
-    admitted = _admit(request, rules, free, ahead)
-    jobs = admitted.jobs[: free + _count_able_to_wait(request, rules, admitted.jobs[free:])]
-    needs_slot = admitted.needs_slot or len(jobs) < len(admitted.jobs)
-    for rule in rules:
-        jobs = rule.start(request, jobs)
-    _mark_executing(request, node, members(jobs))
-    return Claimed(jobs, admitted.is_empty and jobs == admitted.jobs, needs_slot)
+    admitted = _look_for_jobs(request, rules, free, ahead)
+    able_to_wait = _count_able_to_wait(request, rules, admitted.jobs[free:])
+    taken = admitted.jobs[: free + able_to_wait]
+    started = _start(request, rules, taken)
+    _mark_executing(request, node, members(started))
+    return Claimed(
+        started,
+        is_empty=admitted.is_empty and started == admitted.jobs,
+        needs_slot=admitted.needs_slot or len(taken) < len(admitted.jobs),
+    )
 
 
-def _admit(request: Request, rules: Sequence[Rule], free: int, ahead: int) -> Claimed:
+def _look_for_jobs(request: Request, rules: Sequence[Rule], free: int, ahead: int) -> Claimed:
     """Lock the next jobs that every rule lets start, and read their arguments."""
     size = wanted = free + ahead
     while True:
         picked = _pick(request, rules, size)
-        jobs = picked[: free + _count_readable_ahead(request.db, picked[free:])]
-        needs_slot = len(jobs) < len(picked)
-        read_arguments(request.db, jobs)
-        jobs = _before_unprepared(rules, jobs)
-        is_cut_short = len(jobs) < len(picked)
-        for rule in rules:
-            jobs = rule.admit(request, jobs)
+        readable = picked[: free + _count_readable_ahead(request.db, picked[free:])]
+        read_arguments(request.db, readable)
+        judged = _before_unprepared(rules, readable)
+        admitted = _admit(request, rules, judged)
         # Where the rules refuse most jobs, look further, since others are waiting behind them.
-        if is_cut_short or len(picked) < size or 2 * len(jobs) >= wanted or size >= CHUNK:
-            is_empty = len(jobs) == len(picked) < size == wanted
-            return Claimed(jobs[:wanted], is_empty, needs_slot)
+        can_look_further = len(judged) == size < CHUNK
+        if not can_look_further or 2 * len(admitted) >= wanted:
+            is_empty = len(admitted) == len(picked) < size == wanted
+            return Claimed(admitted[:wanted], is_empty, needs_slot=len(readable) < len(picked))
         size = min(4 * size, CHUNK)
 
 
@@ -60,6 +61,18 @@ def _before_unprepared(rules: Sequence[Rule], jobs: list[Claim]) -> list[Claim]:
     """The jobs before the first that a rule cannot judge yet. A later claim takes the others."""
     firsts = [job for rule in rules for job in rule.unprepared(jobs)[:1]]
     return jobs[: min(map(jobs.index, firsts))] if firsts else jobs
+
+
+def _admit(request: Request, rules: Sequence[Rule], jobs: list[Claim]) -> list[Claim]:
+    for rule in rules:
+        jobs = rule.admit(request, jobs)
+    return jobs
+
+
+def _start(request: Request, rules: Sequence[Rule], jobs: list[Claim]) -> list[Claim]:
+    for rule in rules:
+        jobs = rule.start(request, jobs)
+    return jobs
 
 
 def read_arguments(db: Database, jobs: list[Claim]) -> None:

@@ -1,12 +1,21 @@
 """What there is to do: queues with work, jobs that have fallen due, and rechecks."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from datetime import timedelta
+from typing import NamedTuple, get_args
 
 from django_moul.core import transitions
 from django_moul.core.rules import Workers
 from django_moul.db import CHUNK, Database
+
+logger = logging.getLogger("django_moul")
+
+LONGEST_RECHECK_SECONDS = 60  # However slow a rate is, since a deploy may raise it.
+# What was planned while a clock ran ahead lies far in the future once the clock is put right. A
+# shorter step back than this is waited out, so that the usual small corrections repeat nothing.
+CLOCK_TOLERANCE_SECONDS = 120
 
 Subjects = dict[str, set[str]]  # What the due rechecks are about, by their kind.
 Recheck = Callable[[Database, Subjects, Workers], None]
@@ -22,6 +31,10 @@ _SOONEST = ", ".join(
         ("due_at", "moul_recheck"),
     ]
 )
+# A waiter's recheck is due at its wait's deadline, which may rightly be years away.
+_NEAR_KINDS = ", ".join(f"'{kind}'" for kind in get_args(transitions.Kind) if kind != "waiter")
+_STRANDED = f"""SELECT id FROM moul_recheck @index(moul_rechecks_by_kind)
+    WHERE kind IN ({_NEAR_KINDS}) AND due_at > ? LIMIT ?"""
 
 
 class NextDue(NamedTuple):
@@ -64,3 +77,17 @@ def take_rechecks(db: Database) -> Subjects:
     for _, kind, subject in rows:
         subjects[kind].add(subject)
     return subjects
+
+
+def bring_back_rechecks(db: Database) -> None:
+    """Make due the rechecks that lie further ahead than any is ever put off."""
+    now = transitions.now()
+    too_far = now + timedelta(seconds=LONGEST_RECHECK_SECONDS + CLOCK_TOLERANCE_SECONDS)
+    with db.reading():
+        ids = db.column(_STRANDED, too_far, CHUNK)
+    if ids:
+        logger.warning("The clock has gone back, so jobs that are held are looked at again now.")
+        with db.transaction():
+            db.lock_scheduler()
+            db.update(ids, table="moul_recheck", due_at=now)
+            db.wake()

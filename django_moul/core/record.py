@@ -9,8 +9,8 @@ from collections import defaultdict
 from datetime import datetime, timedelta
 from functools import partial
 
-from django_moul import reporting, signals
-from django_moul.core import logs, transitions
+from django_moul import signals
+from django_moul.core import callbacks, logs, transitions
 from django_moul.core.failures import Failure
 from django_moul.core.outcomes import (
     FAILURES,
@@ -70,13 +70,6 @@ def record_progress(db: Database, reports: list[tuple[Claim, str | None]]) -> No
     ours = {(row.id, row.claim) for row in locked}
     progress = {job.id: report for job, report in reports if (job.id, job.token) in ours}
     db.update(progress, progress=progress)
-
-
-def split_by_lock(db: Database, outcomes: list[Outcome]) -> tuple[list[Outcome], list[Outcome]]:
-    """The outcomes that can be settled without waiting for a lock, and the others."""
-    _, busy = transitions.lock_free(db, {outcome.claim.id for outcome in outcomes})
-    free = [outcome for outcome in outcomes if outcome.claim.id not in busy]
-    return free, [outcome for outcome in outcomes if outcome.claim.id in busy]
 
 
 def complete(db: Database, outcome: Outcome) -> bool:
@@ -196,7 +189,7 @@ def _discard_unseen(db: Database, row: Row, failure: Failure, now: datetime) -> 
     why = failure.message.replace("\n", ": ")
     extra = {"job_id": row.id, "worker": row.worker, "never_merge": True}
     log = partial(logger.error, "%s %s was discarded: %s", row.worker, row.id, why, extra=extra)
-    db.afterwards(partial(reporting.about, row.worker, log))
+    db.afterwards(partial(callbacks.about, row.worker, log))
     return transitions.discard(failure, now)
 
 

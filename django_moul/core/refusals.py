@@ -13,9 +13,10 @@ from functools import partial
 from django.db import Error
 from msgspec.structs import replace
 
+from django_moul.core import transitions
 from django_moul.core.failures import MAX_CAUSE_CHARACTERS, Failure
 from django_moul.core.outcomes import Outcome
-from django_moul.core.record import record_outcomes, split_by_lock
+from django_moul.core.record import record_outcomes
 from django_moul.db import Database, in_halves
 from django_moul.exceptions import InvalidJob
 
@@ -47,14 +48,15 @@ def _in_some_form(db: Database, outcome: Outcome) -> list[Outcome]:
 
 
 def _record_unlocked(db: Database, outcomes: list[Outcome]) -> list[Outcome]:
+    """Returns the outcomes whose jobs someone else has locked."""
     try:
         with db.transaction():
-            free, locked = split_by_lock(db, outcomes)
-            record_outcomes(db, free)
+            _, busy = transitions.lock_free(db, {outcome.claim.id for outcome in outcomes})
+            record_outcomes(db, [outcome for outcome in outcomes if outcome.claim.id not in busy])
     except Exception as error:
         _check_database(db)
         raise _Refused(error) from error
-    return locked
+    return [outcome for outcome in outcomes if outcome.claim.id in busy]
 
 
 def _check_database(db: Database) -> None:

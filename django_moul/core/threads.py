@@ -39,9 +39,11 @@ class SerialExecutor:
     def __init__(self) -> None:
         self._calls: SimpleQueue[Any] = SimpleQueue()
         self._busy_since = float("inf")
+        self.is_running = False
 
     def start(self, name: str) -> Self:
         threading.Thread(target=self.serve, name=name, daemon=True).start()
+        self.is_running = True
         return self
 
     def serve(self) -> None:
@@ -59,6 +61,7 @@ class SerialExecutor:
             del future, function, args  # Or they would be kept alive until the next call.
 
     def stop(self) -> None:
+        self.is_running = False
         self._calls.put(None)
 
     def submit(self, function: Callable[..., T], /, *args: Any) -> Future[T]:

@@ -22,6 +22,7 @@ ALL_TIME = 0  # The minute whose rows are never pruned, and hold the totals of e
 RECENT_MINUTES = 15
 KEEP = timedelta(days=2)
 
+_COUNTED = (Ending.COMPLETED, *FAILURES)
 _SAVED_AT_ONCE = 200  # Workers, so that one query can name them all.
 
 QueueAndWorker = tuple[str, str]
@@ -52,6 +53,9 @@ class Attempts:
     wait_histogram: Histogram = field(default_factory=Counter)
 
     def count(self, outcomes: list[Outcome]) -> None:
+        completed = [outcome.ending for outcome in outcomes].count(Ending.COMPLETED)
+        self.completed += completed
+        self.failed += len(outcomes) - completed
         # An attempt whose node died has no times, and zeros would make it look quick.
         timed = [outcome for outcome in outcomes if outcome.ran or outcome.waited]
         ran = [outcome.ran for outcome in timed]
@@ -78,20 +82,12 @@ class Totals:
 
     def add(self, outcomes: Iterable[Outcome]) -> None:
         """Every job passes through here, so the work is done by the group and not by the job."""
-        completed: dict[QueueAndWorker, list[Outcome]] = defaultdict(list)
-        failed: dict[QueueAndWorker, list[Outcome]] = defaultdict(list)
-        success = Ending.COMPLETED
+        groups: dict[QueueAndWorker, list[Outcome]] = defaultdict(list)
         for outcome in outcomes:
-            if outcome.ending is success:
-                completed[outcome.claim.queue, outcome.claim.worker].append(outcome)
-            elif outcome.ending in FAILURES:
-                failed[outcome.claim.queue, outcome.claim.worker].append(outcome)
+            if outcome.ending in _COUNTED:
+                groups[outcome.claim.queue, outcome.claim.worker].append(outcome)
         minute = current_minute()
-        for names, group in completed.items():
-            self.unsaved[minute, *names].completed += len(group)
-            self.unsaved[minute, *names].count(group)
-        for names, group in failed.items():
-            self.unsaved[minute, *names].failed += len(group)
+        for names, group in groups.items():
             self.unsaved[minute, *names].count(group)
 
     def save(self, db: Database) -> None:

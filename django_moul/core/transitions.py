@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from django_moul import masking, serialization, signals
-from django_moul.core.announcements import announce
+from django_moul.core.callbacks import announce
 from django_moul.core.failures import Failure
 from django_moul.db import Database, notify
 
@@ -92,7 +92,7 @@ def move(db: Database, moves: Iterable[tuple[Row, Change]], failed: Collection[s
         return
     _record_failures(db, moves)
     _erase_secrets(db, moves)
-    _write(db, moves)
+    _write_moves(db, moves)
     moved = [(row, change["state"]) for row, change in moves if "state" in change]
     _tell_nodes(db, moved)
     announce(db, signals.job_failed, list(failed))
@@ -100,7 +100,7 @@ def move(db: Database, moves: Iterable[tuple[Row, Change]], failed: Collection[s
     announce(db, signals.job_discarded, [row.id for row, state in moved if state == "discarded"])
 
 
-def _write(db: Database, moves: list[tuple[Row, Change]]) -> None:
+def _write_moves(db: Database, moves: list[tuple[Row, Change]]) -> None:
     """Jobs that go to the same state, and change the same columns, share a statement."""
     alike: dict[object, dict[str, Change]] = defaultdict(dict)
     for row, change in moves:
@@ -108,12 +108,18 @@ def _write(db: Database, moves: list[tuple[Row, Change]]) -> None:
             change = change | {"waits_for": None}
         alike[change.get("state"), *change][row.id] = change
     for changes in alike.values():
-        columns: Change = {}
-        for column, first in next(iter(changes.values())).items():
-            by_job = {job_id: change[column] for job_id, change in changes.items()}
-            is_shared = all(value == first for value in by_job.values())
-            columns[column] = first if is_shared else by_job
-        db.update(changes, **columns)
+        write(db, "moul_job", changes)
+
+
+def write(db: Database, table: str, changes: dict[str, Change]) -> None:
+    """Give locked rows their new values, by id. A value that they all share is sent only once."""
+    columns: Change = {}
+    for column in sorted(set().union(*changes.values())):
+        by_id = {key: change[column] for key, change in changes.items() if column in change}
+        first, *others = by_id.values()
+        is_shared = len(by_id) == len(changes) and all(value == first for value in others)
+        columns[column] = first if is_shared else by_id
+    db.update(changes, table=table, **columns)
 
 
 def _tell_nodes(db: Database, moved: list[tuple[Row, str]]) -> None:

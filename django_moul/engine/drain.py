@@ -10,6 +10,7 @@ from typing import Any
 from asgiref.sync import async_to_sync
 
 from django_moul import validation
+from django_moul.core import due
 from django_moul.core.outcomes import Ending, Outcome, for_each_job, members
 from django_moul.core.record import record_outcomes
 from django_moul.db import Database, database
@@ -27,7 +28,7 @@ from django_moul.jobs.worker import Worker
 from django_moul.models import Dependency
 from django_moul.options import Duration
 from django_moul.rules import batches
-from django_moul.schedules import clock, ticks
+from django_moul.schedules import ticks
 
 NODE = "drain"
 
@@ -123,9 +124,9 @@ def _tick(db: Database, passed: timedelta) -> timedelta:
 
     Declared ones do not fire: they would add jobs to every test that lets time pass.
     """
-    clock.bring_back_rechecks(db)
+    due.bring_back_rechecks(db)
     now = time.time() + passed.total_seconds()
-    reading = clock.Reading(now, horizon=now + clock.TOLERANCE_SECONDS)
+    reading = ticks.Reading(now, horizon=now + due.CLOCK_TOLERANCE_SECONDS)
     seconds = 0.0
     while not seconds:
         seconds = ticks.advance(db, reading, {}, {})

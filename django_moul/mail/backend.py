@@ -14,7 +14,7 @@ from django.core.mail.backends import console, filebased, locmem, smtp
 from django.core.mail.backends.base import BaseEmailBackend
 from django.db import InterfaceError, OperationalError, connections
 
-from django_moul import reporting
+from django_moul.core import callbacks
 from django_moul.db import database
 from django_moul.jobs import after_default
 from django_moul.jobs.enqueue import drain_if_eager, enqueue_within
@@ -54,7 +54,7 @@ class EmailBackend(BaseEmailBackend):
 
     def send_messages(self, email_messages: Sequence[EmailMessage]) -> int:
         """Returns how many were enqueued."""
-        if reporting.WORKER.get() == delivery.send.name:
+        if callbacks.ABOUT.get() == delivery.send.name:
             # A mail about a failed mail would fail too, and be reported by another, without end.
             return 0
         addressed = [each for each in email_messages if each.recipients()]

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         Lock,
         LogLine,
         LongArguments,
+        MailPiece,
         Node,
         Pause,
         RateUse,
@@ -59,14 +60,13 @@ if TYPE_CHECKING:
         State,
         alias,
     )
-    from django_moul.models.mail import MailPiece
     from django_moul.models.schedule import Schedule
 else:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        for module in ("job", "internal", "mail", "schedule"):
+        for module in ("job", "internal", "schedule"):
             found = vars(import_module(f"{__name__}.{module}"))
             globals().update({name: found[name] for name in __all__ if name in found})
         return globals()[name]

@@ -1,5 +1,6 @@
-"""The tables around jobs, which only `store` writes."""
+"""The tables around jobs, which a project has no need to touch."""
 
+from datetime import datetime, timedelta
 from typing import Any, ClassVar, Self, TypeVar
 
 from django.db import connections, models
@@ -10,6 +11,7 @@ from django_moul.models.job import Job, Manager, alias
 M = TypeVar("M", bound=models.Model)
 
 KEYS_PER_DELETE = 500  # An old SQLite takes fewer than a thousand parameters.
+KEEP_DISCARDED_MAIL = timedelta(days=7)  # For this long, a discarded mail can still be retried.
 
 
 class QuietQuerySet(models.QuerySet[M]):
@@ -64,7 +66,7 @@ class Dependency(Internal):
     )
     upstream_id = NameField(max_length=64)
     outcome = NameField(max_length=9, help_text="pending, completed, discarded, deleted or closed")
-    # These are set only where the upstream job is a child; see `store.children`.
+    # These are set only where the upstream job is a child; see `flows/children.py`.
     step = NameField(max_length=190, null=True, help_text="The wait that enqueued the child.")
     place = models.IntegerField(null=True, help_text="Its place among that wait's children.")
 
@@ -291,7 +293,7 @@ class Submission(Internal):
 
 
 class Selection(Internal):
-    """A batch of the jobs that a confirmation page counted, which are all that it may act on."""
+    """A chunk of the jobs that a confirmation page counted, which are all that it may act on."""
 
     token = NameField(max_length=32, db_index=True)
     created_at = MomentField()
@@ -302,7 +304,7 @@ class Selection(Internal):
 
 
 class LongArguments(Internal):
-    """On SQLite, a job's arguments if they are long. `store/databases/sqlite/` says why."""
+    """On SQLite, a job's arguments if they are long. `db/sqlite/` says why."""
 
     job = models.OneToOneField(
         Job, models.CASCADE, primary_key=True, related_name="+", db_constraint=False
@@ -311,3 +313,32 @@ class LongArguments(Internal):
 
     class Meta(Internal.Meta):
         db_table = "moul_long_arguments"
+
+
+class MailPiece(Internal):
+    """A slice of one encoded message. A whole one could outgrow a MySQL packet.
+
+    Mail is kept apart from its job, where no page or API shows it.
+    """
+
+    job = models.ForeignKey(
+        Job, models.CASCADE, related_name="+", db_index=False, db_constraint=False
+    )
+    number = models.IntegerField(help_text="Its place in the message, from 0.")
+    data = models.BinaryField()
+
+    class Meta(Internal.Meta):
+        db_table = "moul_mail_piece"
+        constraints = [
+            models.UniqueConstraint(name="moul_mail_piece_once", fields=["job", "number"])
+        ]
+
+    @classmethod
+    def drop(cls, job_id: str) -> None:
+        cls.objects.filter(job_id=job_id).delete()
+
+    @classmethod
+    def prune(cls, now: datetime) -> None:
+        expired = cls.objects.filter(number=0, job__discarded_at__lt=now - KEEP_DISCARDED_MAIL)
+        for job_id in expired.values_list("job_id", flat=True):
+            cls.drop(job_id)

@@ -1,4 +1,4 @@
-"""The job. Every change to it is made in `store`; the methods here are doors to that."""
+"""The job. Its methods that change or wait for it hand over to `operate`."""
 
 import unicodedata
 from collections.abc import Callable

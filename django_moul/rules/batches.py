@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from django_moul.core import transitions
 from django_moul.core.claim import read_arguments
-from django_moul.core.due import Subjects
+from django_moul.core.due import LONGEST_RECHECK_SECONDS, Subjects
 from django_moul.core.outcomes import Claim, new_token
 from django_moul.core.rules import Request, Rule, Workers
 from django_moul.db import Database, chunks
@@ -310,7 +310,7 @@ def _waiting_at(db: Database, names: list[str]) -> dict[str, _Waiting]:
 
 def _recheck_at(db: Database, gate: str, seconds: float) -> None:
     """A long wait takes several rechecks, since a distant one means that the clock went back."""
-    seconds = min(seconds, transitions.now().timestamp() + gates.LONGEST_RECHECK_SECONDS)
+    seconds = min(seconds, transitions.now().timestamp() + LONGEST_RECHECK_SECONDS)
     transitions.recheck(db, "gate", [gate], datetime.fromtimestamp(seconds, UTC))
 
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from django_moul import conf
 from django_moul.core import transitions
+from django_moul.core.due import LONGEST_RECHECK_SECONDS
 from django_moul.core.outcomes import Claim
 from django_moul.core.rules import Request, Rule, Workers
 from django_moul.db import Database
@@ -27,7 +28,6 @@ from django_moul.rules.deferred_keys import Keys, decodes_own_types
 from django_moul.rules.limits import Allowance, Limit
 
 MOST_RELEASED = 200  # Jobs made available at once. Claiming them releases the next.
-LONGEST_RECHECK_SECONDS = 60  # However slow a rate is, since a deploy may raise it.
 
 _ORDER = "priority, lane, scheduled_at, sequence"
 # The subquery keeps PostgreSQL from that state's own index, where it would search for the gate.

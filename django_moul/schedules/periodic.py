@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import msgspec
 
 from django_moul import models, serialization, validation
-from django_moul.core import transitions
+from django_moul.core import due, transitions
 from django_moul.db import Database, chunks, database
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs.insert import Prepared
 from django_moul.jobs.worker import Worker
 from django_moul.options import Duration
 from django_moul.rules.limits import digest
-from django_moul.schedules import clock, ticks, timetable
+from django_moul.schedules import ticks, timetable
 from django_moul.schedules.stored import CHECKS, plan, timing_columns
 from django_moul.schedules.timetable import Timetable
 
@@ -84,25 +84,27 @@ def tick() -> float:
     at any moment, so call at least once a second.
     """
     db = database()
-    clock.bring_back_rechecks(db)
-    reading = clock.read(db)
+    due.bring_back_rechecks(db)
+    reading = ticks.read_clock(db)
     enabled = {key: schedule for key, schedule in schedules.items() if schedule.enabled}
-    places = register(db, enabled, reading.now)
-    return ticks.advance(db, reading, enabled, places) + time.time()
+    positions = register(db, enabled, reading.now)
+    return ticks.advance(db, reading, enabled, positions) + time.time()
 
 
-def register(db: Database, declared: Mapping[str, Schedule], now: float) -> dict[str, ticks.Place]:
+def register(
+    db: Database, declared: Mapping[str, Schedule], now: float
+) -> dict[str, ticks.Position]:
     """Give each of these schedules a row if it has none, and say where each stands."""
     if not declared:
         return {}
-    places = ticks.declared_places()
-    new = sorted(declared.keys() - places.keys())  # In one order, so that nodes cannot deadlock.
+    positions = ticks.declared_positions()
+    new = sorted(declared.keys() - positions.keys())  # In one order, so that nodes cannot deadlock.
     for ids in chunks(new):
         with db.transaction():
             _add_rows([declared[key] for key in ids], now)
     if new:
-        places = ticks.declared_places()
-    return {key: place for key, place in places.items() if key in declared}
+        positions = ticks.declared_positions()
+    return {key: position for key, position in positions.items() if key in declared}
 
 
 def _add_rows(new: list[Schedule], now: float) -> None:

@@ -7,18 +7,19 @@ the schedules, drops those that were edited or taken meanwhile, and enqueues for
 
 import logging
 import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 from django_moul import models, serialization
-from django_moul.core import transitions
+from django_moul.core import due, transitions
 from django_moul.core.failures import Failure
 from django_moul.db import Database, in_halves
 from django_moul.jobs.enqueue import enqueue_within
 from django_moul.jobs.insert import Prepared
 from django_moul.rules.limits import digest
-from django_moul.schedules import clock
 from django_moul.schedules.stored import Stored, plan
 from django_moul.schedules.timetable import Timetable
 
@@ -33,7 +34,35 @@ _STORED_BY_TICK = "moul_schedule @index(moul_schedule_due) WHERE origin = 'store
 _STORED_BY_PLAN = "moul_schedule @index(moul_schedule_planned) WHERE origin = 'stored'"
 
 
-class Place(NamedTuple):
+class Reading(NamedTuple):
+    now: float
+    horizon: float  # No host can yet have read a later time, unless the clock has gone back.
+
+
+def read_clock(db: Database) -> Reading:
+    """This host's time, or the database's where the two are far apart.
+
+    A host that went by its own wrong clock would fire ticks early, the others would take those for
+    a clock that has gone back and plan them again, and so on without end.
+    """
+    now = time.time()
+    shared = db.clock()
+    if abs(now - shared) > due.CLOCK_TOLERANCE_SECONDS:
+        _warn_of_drift(round((now - shared) / 60))
+        now = shared
+    return Reading(now, shared + due.CLOCK_TOLERANCE_SECONDS)
+
+
+@cache  # Each distance is logged once.
+def _warn_of_drift(minutes: int) -> None:
+    logger.warning(
+        "This host's clock is %d minutes %s the database's. Schedules follow the database's.",
+        abs(minutes),
+        "ahead of" if minutes > 0 else "behind",
+    )
+
+
+class Position(NamedTuple):
     """Where a schedule stands in time. A paused one's next tick is infinity."""
 
     next_tick: float
@@ -50,7 +79,7 @@ class Definition(Protocol):
 
 
 @dataclass
-class _Turn:
+class _Update:
     """What is to become of one schedule: new values for its row, and perhaps a job."""
 
     row: "models.Schedule"
@@ -61,49 +90,49 @@ class _Turn:
 
 def advance(
     db: Database,
-    time: clock.Reading,
+    clock: Reading,
     declared: Mapping[str, Definition],
-    places: Mapping[str, Place],
+    positions: Mapping[str, Position],
 ) -> float:
     """Deal with a chunk of schedules, and return the seconds until there may be more to do.
 
-    `declared` has the schedules that this process's code declares, and `places` their rows' times.
+    `declared` has the schedules in this process's code, and `positions` their rows' times.
     """
     next_stored = _next_stored_tick(db)
     ids = [
         key
-        for key, place in sorted(places.items(), key=lambda item: item[1])
-        if place.next_tick <= time.now or place.planned_at > time.horizon
+        for key, position in sorted(positions.items(), key=lambda item: item[1])
+        if position.next_tick <= clock.now or position.planned_at > clock.horizon
     ][:CHUNK_SIZE]
-    ids += _stored_and_planned_after(db, time.horizon, CHUNK_SIZE)
-    if next_stored <= time.now:
-        ids += _stored_and_due(db, time.now, CHUNK_SIZE)
+    ids += _stored_and_planned_after(db, clock.horizon, CHUNK_SIZE)
+    if next_stored <= clock.now:
+        ids += _stored_and_due(db, clock.now, CHUNK_SIZE)
     rows = models.Schedule.with_declared.in_bulk(ids).values()
-    planned = [_plan(row, declared.get(row.id) or Stored(row), time) for row in rows]
-    if _carry_out(db, [turn for turn in planned if turn], time.now):
+    planned = [_plan(row, declared.get(row.id) or Stored(row), clock) for row in rows]
+    if _carry_out(db, [update for update in planned if update], clock.now):
         return 0
-    soonest = min([next_stored, *(place.next_tick for place in places.values())])
-    return soonest - time.now if soonest > time.now else LOCKED_RETRY_SECONDS
+    soonest = min([next_stored, *(position.next_tick for position in positions.values())])
+    return soonest - clock.now if soonest > clock.now else LOCKED_RETRY_SECONDS
 
 
-def _plan(row: "models.Schedule", definition: Definition, time: clock.Reading) -> _Turn | None:
-    is_stranded = row.planned_at > time.horizon
-    is_due = row.next_tick is not None and row.next_tick <= time.now
+def _plan(row: "models.Schedule", definition: Definition, clock: Reading) -> _Update | None:
+    is_stranded = row.planned_at > clock.horizon
+    is_due = row.next_tick is not None and row.next_tick <= clock.now
     if not (is_stranded or is_due):
         return None  # Another node has dealt with it since we chose it.
-    turn = _Turn(row, {"next_tick": None, "planned_at": time.now})
+    update = _Update(row, {"next_tick": None, "planned_at": clock.now})
     try:
         if row.enabled:
             # Planning from now, and not from the tick, makes one job of all the missed ticks.
-            turn.change["next_tick"] = plan(definition.timetable, time.now)
+            update.change["next_tick"] = plan(definition.timetable, clock.now)
         if is_stranded:
             logger.warning("The clock has gone back, so the schedule %r is planned anew.", row.name)
         else:
-            turn.job = definition.prepare()
-            turn.change |= {"failures": 0, "error": None, "tick_digest": _digest(row, turn.job)}
+            update.job = definition.prepare()
+            update.change |= {"failures": 0, "error": None, "tick_digest": _digest(row, update.job)}
     except Exception as error:
-        return _failed(turn, error, time.now)
-    return turn
+        return _failed(update, error, clock.now)
+    return update
 
 
 def _digest(row: "models.Schedule", job: Prepared) -> str:
@@ -113,87 +142,89 @@ def _digest(row: "models.Schedule", job: Prepared) -> str:
     return digest(serialization.dumps([options.worker, row.args, start]))
 
 
-def _failed(turn: _Turn, error: Exception, now: float) -> _Turn:
+def _failed(update: _Update, error: Exception, now: float) -> _Update:
     """The tick stays owed and is tried again: a deploy may be under way, or a fix may follow."""
-    row = turn.row
+    row = update.row
     doublings = min(row.failures, MOST_DOUBLINGS)
     retry_at = now + FIRST_RETRY_SECONDS * 2**doublings
     change = {
-        "next_tick": min(retry_at, turn.change["next_tick"] or math.inf) if row.enabled else None,
+        "next_tick": min(retry_at, update.change["next_tick"] or math.inf) if row.enabled else None,
         "planned_at": min(row.planned_at, now),
         "failures": row.failures + 1,
         "error": Failure.of(error).line,
     }
-    return _Turn(row, change, error=error)
+    return _Update(row, change, error=error)
 
 
-def _carry_out(db: Database, turns: list[_Turn], now: float) -> int:
+def _carry_out(db: Database, updates: list[_Update], now: float) -> int:
     """Count the schedules dealt with. If the database refuses a job, the others go without it."""
 
-    def commit(some: list[_Turn]) -> list[int]:
+    def commit(some: list[_Update]) -> list[int]:
         return [_commit(db, some)]
 
-    def note_failure(turn: _Turn, error: Exception) -> list[int]:
+    def note_failure(update: _Update, error: Exception) -> list[int]:
         # If the fault is the database's and not the schedule's, this raises too.
-        return commit([_failed(turn, error, now)])
+        return commit([_failed(update, error, now)])
 
-    return sum(in_halves(turns, commit, Exception, note_failure))
+    return sum(in_halves(updates, commit, Exception, note_failure))
 
 
-def _commit(db: Database, turns: list[_Turn]) -> int:
+def _commit(db: Database, updates: list[_Update]) -> int:
     db.yield_write_lock()
     with db.transaction():
-        ours = _lock_unchanged([turn.row for turn in turns])
-        turns = _skip_repeats(db, [turn for turn in turns if turn.row.id in ours])
-        changes = {turn.row.id: dict(turn.change) for turn in turns}
-        jobs = {turn.row.id: turn.job for turn in turns if turn.job}
+        ours = _lock_unchanged([update.row for update in updates])
+        updates = _skip_repeats(db, [update for update in updates if update.row.id in ours])
+        changes = {update.row.id: dict(update.change) for update in updates}
+        jobs = {update.row.id: update.job for update in updates if update.job}
         enqueued_at = transitions.now()
         for key, job_id in zip(jobs, enqueue_within(db, jobs.values()), strict=True):
             changes[key] |= {"job_id": job_id, "tick_job_id": job_id, "last_run": enqueued_at}
-        _save_progress(db, changes)
-    for turn in turns:
-        _log_new_trouble(turn)
-    return len(turns)
+        transitions.write(db, "moul_schedule", changes)
+    for update in updates:
+        _log_new_trouble(update)
+    return len(updates)
 
 
-def _skip_repeats(db: Database, turns: list[_Turn]) -> list[_Turn]:
+def _skip_repeats(db: Database, updates: list[_Update]) -> list[_Update]:
     """Skip a tick while the last one's job has not started, so that none pile up.
 
     That job must be the same as this one. Otherwise one that went to a misspelt queue, say, would
     hold up the schedule for ever after it was corrected.
     """
     repeats = {
-        turn.row.id: turn.row.tick_job_id
-        for turn in turns
-        if turn.job and turn.change["tick_digest"] == turn.row.tick_digest
+        update.row.id: update.row.tick_job_id
+        for update in updates
+        if update.job and update.change["tick_digest"] == update.row.tick_digest
     }
     behind = _unstarted(db, list(repeats.values()))
-    return [_skipped(turn) if repeats.get(turn.row.id) in behind else turn for turn in turns]
+    return [
+        _skipped(update) if repeats.get(update.row.id) in behind else update for update in updates
+    ]
 
 
-def _skipped(turn: _Turn) -> _Turn:
-    why = f"Ticks are skipped while {turn.row.tick_job_id} has not started."
-    return _Turn(turn.row, turn.change | {"error": why})
+def _skipped(update: _Update) -> _Update:
+    why = f"Ticks are skipped while {update.row.tick_job_id} has not started."
+    return _Update(update.row, update.change | {"error": why})
 
 
-def _log_new_trouble(turn: _Turn) -> None:
-    row = turn.row
-    if turn.change.get("error") in (None, row.error):
+def _log_new_trouble(update: _Update) -> None:
+    row = update.row
+    if update.change.get("error") in (None, row.error):
         return
-    if turn.error:
+    if update.error:
         message = "Cannot enqueue %s for the schedule %r. It will be tried again."
-        logger.error(message, row.worker, row.name, exc_info=turn.error)
+        logger.error(message, row.worker, row.name, exc_info=update.error)
     else:
-        logger.warning("The schedule %r is behind. %s", row.name, turn.change["error"])
+        logger.warning("The schedule %r is behind. %s", row.name, update.change["error"])
 
 
 # The schedules' rows
 
 
-def declared_places() -> dict[str, Place]:
+def declared_positions() -> dict[str, Position]:
     rows = models.Schedule.with_declared.filter(origin="declared").exclude(worker="")
     return {
-        schedule_id: Place(math.inf if next_tick is None else next_tick, planned_at)
+        schedule_id: Position(math.inf if next_tick is None else next_tick, planned_at)
         for schedule_id, next_tick, planned_at in rows.values_list("id", "next_tick", "planned_at")
     }
 
@@ -224,17 +255,6 @@ def _lock_unchanged(rows: Sequence["models.Schedule"]) -> set[str]:
     found = locked.filter(pk__in=[row.id for row in rows])
     versions = found.values_list("id", "next_tick", "planned_at", "changed_at")
     return {version[0] for version in versions if version in read}
-
-
-def _save_progress(db: Database, changes: dict[str, dict[str, Any]]) -> None:
-    """Write new values, given by schedule and then by column, to schedules that are locked."""
-    columns: dict[str, Any] = {}
-    for column in sorted(set().union(*changes.values())):
-        own = {key: change[column] for key, change in changes.items() if column in change}
-        values = set(own.values())
-        is_shared = len(own) == len(changes) and len(values) == 1
-        columns[column] = values.pop() if is_shared else own
-    db.update(changes, table="moul_schedule", **columns)
 
 
 def _unstarted(db: Database, job_ids: list[str]) -> set[str]:

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from asgiref.sync import sync_to_async
 from msgspec.structs import replace
 
-from django_moul import reporting, runtime, serialization, signals, validation
+from django_moul import runtime, serialization, signals, validation
+from django_moul.core import callbacks
 from django_moul.core.failures import Failure
 from django_moul.core.outcomes import Claim, Ending, Outcome, is_final
 from django_moul.engine.attempt.job_logging import LogBuffer, log_failure
@@ -247,7 +248,7 @@ class Attempt(RunningJob):
             return outcome
         log = partial(log_failure, self, outcome.ending, outcome.failure)
         with self.contained("logging", outcome.failure.line):
-            reporting.about(self.worker, log)
+            callbacks.about(self.worker, log)
         if outcome.ending is Ending.FAILED and not self.has_chosen_delay:
             assert self.handler
             outcome.delay = default_backoff(self.attempt)

@@ -8,7 +8,7 @@ from functools import partial
 
 import psutil
 
-from django_moul import conf, reporting, runtime
+from django_moul import conf, runtime
 from django_moul.core import callbacks
 from django_moul.engine.attempt.attempt import Attempt
 from django_moul.engine.connections import has_descriptors
@@ -69,7 +69,7 @@ class Monitor:
         for attempt in self._slots.running.copy():
             if attempt.is_stuck:
                 reason = f"{attempt.worker} {attempt.id} will not stop"
-                reporting.about(attempt.worker, partial(self._retire, reason, jobs_logger.error))
+                callbacks.about(attempt.worker, partial(self._retire, reason, jobs_logger.error))
                 if self._may_hold_locks_for_ever(attempt):
                     # It may hold up anyone, the node's other jobs too, so they cannot go on.
                     grace_ends = time.monotonic() + conf.settings().shutdown_grace

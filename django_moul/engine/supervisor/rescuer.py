@@ -11,7 +11,6 @@ from collections.abc import Container, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from django_moul import reporting
 from django_moul.core import callbacks, nodes
 from django_moul.core.failures import Failure
 from django_moul.core.outcomes import Claim, Ending, Outcome, for_each_job
@@ -98,7 +97,7 @@ def release_jobs_of(db: Database, node: str, report: ExitReport) -> bool:
     if is_news:
         workers = {job.worker for job in running}
         suspect = workers.pop() if len(workers) == 1 else None
-        reporting.about(suspect, partial(_log_death, node, report, running))
+        callbacks.about(suspect, partial(_log_death, node, report, running))
     left = record_separately(db, outcomes)
     totals = Totals()
     totals.add([outcome for outcome in outcomes if outcome not in left])
