@@ -1,4 +1,4 @@
-"""Which jobs a node claims: from each queue in turn, for as many as it has room.
+"""Which jobs a node claims: from one queue after another, as many as it can start.
 
 Only the dispatcher's thread uses a Fetcher.
 """
@@ -18,7 +18,7 @@ from django_moul.engine.shared import Loan, NodeConfig
 MAX_CLAIM = 1000  # Jobs in one transaction, which on SQLite holds the site's write lock too.
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     free: int  # Jobs that would start at once.
     ahead: int  # Further jobs, which would wait for a slot.
 
@@ -30,22 +30,22 @@ class Fetcher:
         self._crowding = crowding
         self._unfinished = 0  # Claimed jobs that have no outcome yet.
         # How many more of those each queue may have, for the queues that have a cap.
-        self._places = config.caps
+        self._left_of_cap = config.caps
         self._lent = dict.fromkeys(config.caps, 0)
         self.prefetch = Prefetch(crowding)
         self.claimed_count = 0
 
     def has_room(self) -> bool:
-        return any(sum(self._room(queue)) for queue in self._cycle.ready)
+        return any(sum(self._capacity(queue)) for queue in self._cycle.ready)
 
     def lend(self, loans: Iterable[Loan]) -> None:
         """Leave to suspects the slots of capped queues that the supervisor asks for."""
         for queue, loan in zip(self._lent, loans, strict=False):
             read_at = time.monotonic()
             slots = loan.slots
-            self._places[queue] -= slots - self._lent[queue]
+            self._left_of_cap[queue] -= slots - self._lent[queue]
             self._lent[queue] = slots
-            if self._places[queue] >= 0:
+            if self._left_of_cap[queue] >= 0:
                 loan.free_at = read_at
 
     def claim(self, db: Database) -> list[Claim]:
@@ -53,11 +53,11 @@ class Fetcher:
         ready = self._cycle.ready
         claimed: list[Claim] = []
         for queue in list(ready):
-            if self._places.get(queue, math.inf) <= 0:
+            if self._left_of_cap.get(queue, math.inf) <= 0:
                 continue
-            free, ahead = self._room(queue, len(claimed))
+            free, ahead = self._capacity(queue, len(claimed))
             if not free + ahead:
-                if queue in self._places:
+                if queue in self._left_of_cap:
                     # It needs a free slot, and would never get one if others kept claiming ahead.
                     self.prefetch.note_claim(needs_slot=True)
                 break
@@ -84,19 +84,19 @@ class Fetcher:
 
     def _count_unfinished(self, jobs: list[Claim], change: int) -> None:
         self._unfinished += change * len(jobs)
-        if self._places:
+        if self._left_of_cap:
             for job in jobs:
-                if job.queue in self._places:
-                    self._places[job.queue] -= change
+                if job.queue in self._left_of_cap:
+                    self._left_of_cap[job.queue] -= change
 
-    def _room(self, queue: str, claimed: int = 0) -> Room:
+    def _capacity(self, queue: str, claimed: int = 0) -> Capacity:
         """`claimed` counts the jobs that this transaction has taken from other queues."""
         most = int(min(self.allowance, MAX_CLAIM)) - claimed
         free = self._crowding.open_slots - self._unfinished - claimed
         already_ahead = max(0, -free)
         ahead = self.prefetch.ahead - already_ahead
-        if queue in self._places:
-            free = min(free, self._places[queue])
+        if queue in self._left_of_cap:
+            free = min(free, self._left_of_cap[queue])
             ahead = 0
         free = max(0, min(free, most))
-        return Room(free, max(0, min(ahead, most - free)))
+        return Capacity(free, max(0, min(ahead, most - free)))

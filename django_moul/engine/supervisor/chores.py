@@ -15,17 +15,15 @@ from django_moul.schedules import periodic
 TICK_SECONDS = 1  # Another process may store a schedule at any time.
 PRUNE_SECONDS = 60
 
-_sweeps: dict[str, Sweep] = {}
-
 
 async def tick(thread: DatabaseThread) -> None:
     next_tick = await thread.call(lambda db: periodic.tick())
     await runtime.sleep(min(next_tick - time.time(), TICK_SECONDS))
 
 
-async def prune_all(thread: DatabaseThread) -> None:
+async def prune_all(thread: DatabaseThread, sweeps: dict[str, Sweep]) -> None:
     """Each batch is a call of its own, so that schedules can tick in between."""
-    batches = prune(_keep, _sweeps)
+    batches = prune(_keep, sweeps)
     while await thread.call(lambda db: next(batches, None)) is not None:
         pass
     shortest_keep = await thread.call(lambda db: min(map(_keep, ["", *registry.workers])))

@@ -108,8 +108,9 @@ class Supervisor:
     async def _run_loops(self, group: runtime.TaskGroup) -> None:
         urgently = dataclasses.replace(RETRY, maximum=timing().retry_renewal_within)
         group.spawn_loop(self._heartbeat.renew, no_wait=True, retry=urgently)
-        for chore in chores.tick, chores.prune_all:
-            group.spawn_loop(partial(chore, self._chores_thread), no_wait=True, retry=RETRY)
+        thread = self._chores_thread
+        group.spawn_loop(partial(chores.tick, thread), no_wait=True, retry=RETRY)
+        group.spawn_loop(partial(chores.prune_all, thread, sweeps={}), no_wait=True, retry=RETRY)
         if self._config.burst:
             await self._unless(self._is_stopping, self._rescue_before_burst)
         group.spawn_loop(self._rescue, no_wait=True, retry=RETRY)
