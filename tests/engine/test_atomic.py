@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+import pytest
 from django.db import IntegrityError, connections, transaction
 
 from django_moul import Snooze, current_job, worker
@@ -32,8 +33,9 @@ def write(then: str):
 
 
 def end_in_each_way():
-    with connections["default"].schema_editor() as editor:
-        editor.create_model(Counter)
+    if Counter._meta.db_table not in connections["default"].introspection.table_names():
+        with connections["default"].schema_editor() as editor:
+            editor.create_model(Counter)
     for then in ("fail", "snooze", "swallow an error", "complete", "fail in a hook"):
         write.enqueue(then)
     write.using(max_attempts=1).enqueue("lose the claim")
@@ -43,7 +45,16 @@ def end_in_each_way():
 
 def test_with_a_separate_alias_only_a_job_that_completes_leaves_writes_in_default(site, tmp_path):
     own = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "site")}
-    databases = {"default": own, "jobs": site.database}
+    check_each_ending(site, default=own)
+
+
+@pytest.mark.on("sqlite")
+def test_an_atomic_job_can_write_through_another_alias_for_the_jobs_own_file(site):
+    check_each_ending(site, default=site.database | {"OPTIONS": {"timeout": 1}})
+
+
+def check_each_ending(site, default):
+    databases = {"default": default, "jobs": site.database}
     assert site.call(end_in_each_way, DATABASES=databases, MOUL={"DATABASE": "jobs"}).wait(30) == 0
     assert happened("written")[0].names == ["complete 1", "fail in a hook 1"]
     assert sorted(event.value for event in happened("ran")) == ["complete", "fail in a hook"]

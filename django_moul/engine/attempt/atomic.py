@@ -23,9 +23,11 @@ def run(attempt: Attempt, call: Call) -> Outcome:
     default = _separate_default(db)
     uses_sqlite = db.has_one_writer or (default and default.vendor == "sqlite")
     with one_writer if uses_sqlite else nullcontext():
-        if default:
-            return _run_on_both(db, default, attempt, call)
-        return _run_in_transaction(db, attempt, call)
+        if not default:
+            return _run_in_transaction(db, attempt, call)
+        if default.vendor == "sqlite" and notify.folder(default) == notify.folder(db.connection):
+            return _run_on_one_file(db, default, attempt, call)
+        return _run_on_both(db, default, attempt, call)
 
 
 def _run_in_transaction(db: Database, attempt: Attempt, call: Call) -> Outcome:
@@ -43,15 +45,22 @@ def _run_in_transaction(db: Database, attempt: Attempt, call: Call) -> Outcome:
 
 
 def _separate_default(db: Database) -> Any:
-    """The connection to the project's default database, if that is not where the jobs are."""
+    """The connection to the project's default database, if the jobs have another alias."""
     if db.connection.alias == DEFAULT_DB_ALIAS:
         return None
     default = connections[DEFAULT_DB_ALIAS]
-    if default.settings_dict["ENGINE"] == "django.db.backends.dummy":
-        return None
-    if default.vendor == "sqlite" and notify.folder(default) == notify.folder(db.connection):
-        return None  # Two transactions on one file would wait for each other.
-    return default
+    return None if default.settings_dict["ENGINE"] == "django.db.backends.dummy" else default
+
+
+def _run_on_one_file(db: Database, default: Any, attempt: Attempt, call: Call) -> Outcome:
+    """Two connections to one SQLite file would wait for each other, so both aliases use one."""
+    if db.connection.in_atomic_block:  # A test's, outside which the job's row cannot be seen.
+        return _run_in_transaction(db, attempt, call)
+    connections[db.connection.alias] = default
+    try:
+        return _run_in_transaction(database(), attempt, call)
+    finally:
+        connections[db.connection.alias] = db.connection
 
 
 def _run_on_both(db: Database, default: Any, attempt: Attempt, call: Call) -> Outcome:
