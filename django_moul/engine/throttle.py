@@ -1,9 +1,16 @@
 """Keeping a flood of like log lines down to what a person can read."""
 
+import logging
 import time
 from collections.abc import Callable
 
+from django_moul.core.outcomes import Ending, Outcome
+
+logger = logging.getLogger("django_moul.jobs")
+
 REPORT_SECONDS = 5
+COMPLETIONS_A_SECOND = 10
+ENDED_WELL = (Ending.COMPLETED, Ending.SNOOZED, Ending.SUSPENDED)
 
 
 class Throttle:
@@ -41,3 +48,24 @@ class Throttle:
             self._reported = self._count
             self._reported_at = time.monotonic()
             self._report(self._count)
+
+
+class CompletionLog(Throttle):
+    """A debug line for each job that ended well. Failures are logged where they happen."""
+
+    def __init__(self) -> None:
+        super().__init__(COMPLETIONS_A_SECOND, 1, _report_completions)
+
+    def note(self, outcomes: list[Outcome]) -> None:
+        if not logger.isEnabledFor(logging.DEBUG):
+            return
+        ended = [outcome for outcome in outcomes if outcome.ending in ENDED_WELL]
+        for outcome in ended[: self.take(len(ended))]:
+            job = outcome.claim
+            how = f"{outcome.ending.name.lower()} in {outcome.ran * 1000:.1f} ms"
+            extra = {"job_id": job.id, "worker": job.worker}
+            logger.debug("%s %s %s", job.worker, job.id, how, extra=extra)
+
+
+def _report_completions(count: int) -> None:
+    logger.debug("… %s jobs within a second", f"{count:,}")

@@ -210,7 +210,7 @@ class _UnreadRows:
             self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             offset = self._file.tell()
             return offset if self._file.write(pickled) == len(pickled) else rows
-        except Exception:  # With no room on disk, or values that do not pickle, memory must do.
+        except Exception:  # With a full disk, or values that do not pickle, memory must do.
             return rows
 
 

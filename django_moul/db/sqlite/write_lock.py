@@ -4,12 +4,12 @@ SQLite keeps no queue. A writer that finds the file locked sleeps and tries agai
 time, so the lock is often free while its waiters sleep, and a busy writer starves the others.
 Two things are added in front of it:
 
-- The threads of a node queue for a *turn* at a plain lock, so that only one of them asks SQLite.
+- The threads of a node queue at a plain lock, the *thread lock*, so that only one asks SQLite.
 - Every writer *announces* itself (`Announcer`). A node stands back for other processes' writers,
   so the site never waits behind a whole drain.
 
 Both only put writers in order. SQLite's lock still decides, so whatever goes wrong here (no folder,
-no `flock`, a turn that is not given back) costs time and nothing else.
+no `flock`, a thread lock that is not released) costs time and nothing else.
 """
 
 import os
@@ -23,8 +23,8 @@ try:
 except ImportError:  # Windows, where writers go unannounced.
     fcntl = None  # type: ignore[assignment]
 
-# After this long a thread stops waiting for its turn, and waits in SQLite under the usual timeout.
-LONGEST_TURN_WAIT_SECONDS = 1
+# After this long a thread stops waiting for the thread lock, and waits in SQLite as usual.
+LONGEST_QUEUE_SECONDS = 1
 
 SQLITE_NAP_SECONDS = 0.001  # A waiter's shortest sleep in SQLite. Looking more often gains nothing.
 POLL_SECONDS = 0.0001
@@ -37,7 +37,7 @@ _is_node = False
 
 
 def act_as_node() -> None:
-    """From now on this process's writers take turns, and yield to those of other processes."""
+    """From now on this process's writers queue up, and yield to those of other processes."""
     global _is_node
     _is_node = True
 
@@ -50,7 +50,7 @@ class _File:
     """What this process's connections to one file share."""
 
     def __init__(self) -> None:
-        self.turn = threading.Lock()
+        self.thread_lock = threading.Lock()
         self.last_hold = 0.0  # Seconds for which one of them last held the write lock.
         self.yield_again_at = 0.0
 
@@ -59,22 +59,22 @@ _files: dict[str, _File] = {}
 
 
 class Writer:
-    """One connection's place among a file's writers."""
+    """One connection, as one of a file's writers."""
 
     def __init__(self, name: object, timeout: float) -> None:
         """`name` and `timeout` are those that the driver is given."""
         self.is_engines = False
-        self._has_turn = False
+        self._has_thread_lock = False
         folder = folders.beside(name)
         self._file = _files.get(folder) or _files.setdefault(folder, _File())
         self._announcer = Announcer(folder)
-        self._timeout = min(max(timeout, 0), LONGEST_TURN_WAIT_SECONDS)
+        self._timeout = min(max(timeout, 0), LONGEST_QUEUE_SECONDS)
         self._began_at = 0.0
 
     def queue_up(self, *, may_wait: bool) -> None:
         """Call this before the statement that takes the lock, and `stop_waiting` after it."""
-        if _is_node and may_wait and not self._has_turn:
-            self._has_turn = self._file.turn.acquire(timeout=self._timeout)
+        if _is_node and may_wait and not self._has_thread_lock:
+            self._has_thread_lock = self._file.thread_lock.acquire(timeout=self._timeout)
             self.yield_to_others()
         self._announcer.announce()
 
@@ -85,10 +85,10 @@ class Writer:
     def finish(self) -> None:
         """The connection has let go of the lock, or has failed to get it."""
         self._file.last_hold = time.monotonic() - self._began_at
-        self._give_turn_back()
+        self._release_thread_lock()
 
     def close(self) -> None:
-        self._give_turn_back()
+        self._release_thread_lock()
         self._announcer.close()
 
     def yield_to_others(self) -> None:
@@ -110,12 +110,12 @@ class Writer:
         # The node's own share, without which a site that never pauses would starve it.
         file.yield_again_at = now + max(SQLITE_NAP_SECONDS, (now - start) / OTHERS_SHARE / 2)
 
-    def _give_turn_back(self) -> None:
-        if self._has_turn:
-            self._has_turn = False
-            self._file.turn.release()
+    def _release_thread_lock(self) -> None:
+        if self._has_thread_lock:
+            self._has_thread_lock = False
+            self._file.thread_lock.release()
 
-    __del__ = _give_turn_back  # A thread may end without closing its connection.
+    __del__ = _release_thread_lock  # A thread may end without closing its connection.
 
 
 class Announcer:
@@ -179,7 +179,7 @@ class Announcer:
 
 
 def _leave_node() -> None:
-    """A handler's forked child has none of the threads that would give a turn back."""
+    """A handler's forked child has none of the threads that would release a thread lock."""
     global _is_node
     _is_node = False
 

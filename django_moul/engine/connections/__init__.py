@@ -8,7 +8,3 @@ as new. A job must not be able to tell: it finds what it would find on a new thr
     waiting.py   Makes a job wait when the node or the server has no connection to spare.
     caches.py    Lends cache backends to jobs.
 """
-
-from django_moul.engine.connections.waiting import can_serve_handlers, has_descriptors
-
-__all__ = ["can_serve_handlers", "has_descriptors"]

@@ -174,12 +174,12 @@ class JobConnection:
         return cursor
 
     def _close_driver(self) -> None:
-        """A job that closes its connection gives its place to another."""
+        """A job that closes its connection gives its permit to another."""
         self._session = None
         try:
             self._django.close_driver()
         finally:
-            self._leave_place()
+            self._return_permit()
 
     # The thread calls these.
 
@@ -200,13 +200,13 @@ class JobConnection:
                 self._close()
             elif self._session:
                 self._give_back(self._session)
-            elif self._limit:  # It could not stay open without keeping its place.
+            elif self._limit:  # It could not stay open without keeping its permit.
                 self._close()
             else:
                 wrapper.close_if_unusable_or_obsolete()
         except Exception:  # The connection is broken.
             self._close()
-        self._leave_place()
+        self._return_permit()
         if wrapper.connection is None or wrapper.closed_in_transaction:
             compat.stop_intercepting(wrapper)
         else:  # Under CONN_MAX_AGE it serves the thread's next job, as it would the next request.
@@ -248,7 +248,7 @@ class JobConnection:
         with suppress(Exception):
             self.wrapper.close()
 
-    def _leave_place(self) -> None:
+    def _return_permit(self) -> None:
         if self._limit:
             self._limit.leave(self)
 

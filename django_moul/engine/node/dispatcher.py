@@ -20,7 +20,7 @@ from django_moul.db import Database
 from django_moul.db.notify.fifo import FifoListener
 from django_moul.engine.attempt.attempt import Surroundings
 from django_moul.engine.attempt.batch import attempt_at
-from django_moul.engine.connections import can_serve_handlers
+from django_moul.engine.connections.waiting import can_serve_handlers
 from django_moul.engine.cycle import Cycle
 from django_moul.engine.node.fetcher import MAX_CLAIM, Fetcher
 from django_moul.engine.node.known_workers import KnownWorkers, NotLookedFor
@@ -179,7 +179,7 @@ class Dispatcher:
         return self._may_start() and has_cells and not callbacks.are_behind()
 
     def _can_claim(self) -> bool:
-        return self.fetcher.has_room() and self._may_claim()
+        return self.fetcher.has_capacity() and self._may_claim()
 
     def _is_idle(self) -> bool:
         return not (self.recorder.held or self._cycle.ready)

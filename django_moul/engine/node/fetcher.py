@@ -35,7 +35,7 @@ class Fetcher:
         self.prefetch = Prefetch(crowding)
         self.claimed_count = 0
 
-    def has_room(self) -> bool:
+    def has_capacity(self) -> bool:
         return any(sum(self._capacity(queue)) for queue in self._cycle.ready)
 
     def lend(self, loans: Iterable[Loan]) -> None:

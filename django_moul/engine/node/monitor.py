@@ -11,7 +11,7 @@ import psutil
 from django_moul import conf, runtime
 from django_moul.core import callbacks
 from django_moul.engine.attempt.attempt import Attempt
-from django_moul.engine.connections import has_descriptors
+from django_moul.engine.connections.waiting import has_descriptors
 from django_moul.engine.node.dispatcher import Dispatcher
 from django_moul.engine.node.slots import Slots
 from django_moul.engine.shared import Assignment, SharedState, is_repeatable

@@ -13,9 +13,9 @@ from django_moul.core.totals import Totals
 from django_moul.db import Database
 from django_moul.engine.attempt.attempt import Attempt
 from django_moul.engine.cycle import Cycle
-from django_moul.engine.node.completion_log import CompletionLog
 from django_moul.engine.node.prefetch import Prefetch
 from django_moul.engine.node.slots import Slots
+from django_moul.engine.throttle import CompletionLog
 
 FOLLOW_AFTER_SECONDS = 0.005  # A job that has run for less is not worth a query.
 START_MARGIN_SECONDS = 0.005  # From a slot taking a job to its handler's first line.

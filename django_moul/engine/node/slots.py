@@ -1,4 +1,4 @@
-"""Room for a node's jobs. A slot goes from job to job, on a thread or on the event loop.
+"""Where a node's jobs run. A slot goes from job to job, on a thread or on the event loop.
 
 The dispatcher adds to `waiting` and takes from `finished`. Slots take from `waiting`, and keep
 their jobs in `running` meanwhile. No lock guards these, since a lock would cost more than a tiny

@@ -1,4 +1,4 @@
-"""A node's threads taking turns at SQLite's write lock."""
+"""A node's threads queueing for SQLite's write lock."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -27,7 +27,7 @@ def wait_for_a_thread_in_a_transaction():
 
 
 @pytest.mark.slow
-def test_a_thread_that_waits_for_its_turn_can_read_and_still_times_out(site):
+def test_a_thread_that_waits_to_write_can_read_and_still_times_out(site):
     site.worker(DATABASES={"default": site.database | {"OPTIONS": {"timeout": 0.5}}})
     assert wait_for_a_thread_in_a_transaction.enqueue().get_result(30) == "database is locked"
     assert [event.rows for event in happened("read")] == [0]
