@@ -42,7 +42,7 @@ def review(monkeypatch):
     monkeypatch.setattr(crowding, "time", clock)
 
     def after(node, cores, jobs=40, held=0):
-        seconds = 0.05
+        seconds = 0.11
         clock.now += seconds
         clock.cpu += cores * seconds
         finished = [(node.open_slots - held) * seconds / jobs for _ in range(jobs)]

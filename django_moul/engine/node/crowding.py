@@ -9,19 +9,19 @@ import math
 import statistics
 import time
 
-REVIEW_SECONDS = 0.04
+REVIEW_SECONDS = 0.1  # Outcomes come in bunches, which would make a shorter spell look uneven.
 FEWEST_JOBS = 10  # With fewer between two reviews, the figures mean little.
 FEWEST_SLOTS = 2  # One job can then run while another waits, and a second core can show.
-STEP = 0.3  # The part of the busy slots that one review may rest or wake.
+STEP = 0.5  # The part of the busy slots that one review may rest or wake.
 
 # The cores that the jobs used since the last review. The dispatcher needs the GIL as well.
 WAITING_CORES = 0.5  # Below this the jobs mostly wait, so every slot opens.
-SPARE_CORES = 0.7  # Below this, some slots wake.
+SPARE_CORES = 0.75  # Below this, some slots wake.
 CROWDED_CORES = 0.8  # Above this, some slots rest.
 PARALLEL_CORES = 1.25  # Above this the jobs work without the GIL, so every slot opens.
 
-LEAST_RATE = 0.9  # As a part of the rate with every slot open. Below it, resting has done harm.
-PAUSE_SECONDS = 1  # After that, no slot rests for this long.
+LEAST_RATE = 0.8  # As a part of the rate with every slot open. Below it, resting has done harm.
+PAUSE_SECONDS = 3  # After that, no slot rests for this long.
 
 
 class Crowding:
