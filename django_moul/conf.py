@@ -134,7 +134,7 @@ def _fault_of(layer: Any) -> str | None:
     """Why every job would fail in this middleware, if that shows without calling it."""
     if not validation.takes_one_argument(layer):
         return "must take the running job, and return a context manager"
-    if inspect.isgeneratorfunction(layer) or inspect.isasyncgenfunction(layer):
+    if validation.is_generator(layer):
         return "needs @contextmanager or @asynccontextmanager"
     if isinstance(layer, type) and {"__enter__", "__aenter__"}.isdisjoint(dir(layer)):
         return f"is no context manager. {_FOR_REQUESTS}"

@@ -134,7 +134,8 @@ def _fair_key(given: Any) -> str:
 
 
 def _is_backoff(given: Any) -> bool:
-    return validation.takes_one_argument(given) and not inspect.iscoroutinefunction(given)
+    returns_at_once = not (inspect.iscoroutinefunction(given) or validation.is_generator(given))
+    return returns_at_once and validation.takes_one_argument(given)
 
 
 # Each table gives the check for each option. JOB is for `using()`, and WORKER for the decorator.

@@ -123,6 +123,10 @@ def takes_one_argument(function: Any) -> bool:
     return True
 
 
+def is_generator(function: Any) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
 def duration(value: Any) -> float:
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
     if type(seconds) is bool or not isinstance(seconds, int | float) or not 0 <= seconds <= LONGEST:

@@ -1,6 +1,5 @@
 """Declaring a batch handler: a function that runs many of a worker's jobs in one call."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -67,7 +66,7 @@ class Batching:
         except TypeError:
             message = f"The batch handler of {name} must be a function of one argument, the jobs."
             raise InvalidJob(message) from None
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        if validation.is_generator(function):
             raise InvalidJob(f"The batch handler of {name} is a generator; return a list instead.")
         if self.is_async and self.worker.options.get("atomic"):
             raise InvalidJob(f"{name} is atomic, which needs a sync batch handler.", "atomic")

@@ -1,7 +1,6 @@
 """Declaring a worker, and enqueueing for it."""
 
 import copy
-import inspect
 import logging
 import random
 from collections.abc import Callable, Iterable, Mapping
@@ -88,7 +87,7 @@ class Worker(Generic[P, R]):
     def _check_function(self) -> None:
         validation.clean({"name": self.name}, _DECLARATION, "option")
         registry.refuse_method(self.function)
-        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
+        if validation.is_generator(self.function):
             raise InvalidJob(f"{self.name} is a generator, so calling it would run nothing.")
 
     def check_options(self, given: Mapping[str, Any]) -> None:

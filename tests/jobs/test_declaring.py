@@ -90,6 +90,7 @@ class ForRequests:
         (coroutine, {"backoff": lambda job, attempt: 5}, "backoff must be a function"),
         (coroutine, {"backoff": lambda *, attempt: 5}, "backoff must be a function"),
         (coroutine, {"backoff": asyncio.sleep}, "backoff must be a function"),
+        (coroutine, {"backoff": lambda attempt: (yield 5)}, "backoff must be a function"),
         (coroutine, {"fair": "account"}, "fair must name an argument in braces"),
         (generator, {}, "is a generator"),
         ("mail", {}, "takes a function"),
