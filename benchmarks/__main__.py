@@ -26,10 +26,12 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     peers = dict.fromkeys(entrant.peer.replace("_", "-") for entrant in ENTRANTS)
-    for name, choices in {"--case": CASES, "--db": DATABASES, "--peer": peers}.items():
+    variants = dict.fromkeys(entrant.variant or "default" for entrant in ENTRANTS)
+    filters = {"--case": CASES, "--db": DATABASES, "--peer": peers, "--variant": variants}
+    for name, choices in filters.items():
         add(name, nargs="+", choices=choices, default=list(choices))
     add("--trials", type=int, default=3, help="the most trials of each row (default 3)")
-    add("--minutes", type=float, default=11.3, help="start no trial after this (default 11.3)")
+    add("--minutes", type=float, default=20, help="start no trial after this (default 20)")
     add("--scale", type=float, default=1, help="multiplies the numbers of jobs")
     add("--baseline", type=Path, help="another checkout of django-moul, to compare with")
     add("--honker-python", default=sys.executable, help="a Python that runs on glibc 2.38+")
@@ -55,6 +57,7 @@ def choose_rows(options: argparse.Namespace) -> list[Row]:
         row
         for row, entrant in ROWS.items()
         if row.case in options.case and row.db in options.db and entrant.peer in peers
+        if (entrant.variant or "default") in options.variant
         if options.baseline or entrant.variant != "baseline"
     ]
 

@@ -30,11 +30,10 @@ from benchmarks.flow_jobs import (
     plain,
     rated,
     sleeper,
-    stepped,
     waiter,
 )
 from django_moul import emit, enqueue_many
-from django_moul.models import EventRecheck, Job, Node, Subscription, Wait
+from django_moul.models import EventRecheck, Job, Node, Wait
 
 PATIENCE = 900
 IDLE_SECONDS = 6
@@ -114,29 +113,6 @@ def chain(scale: float) -> None:
         links = (plain.using(id=f"{n}", after=[f"{n - 1}"] * bool(n)) for n in range(count))
         times = starts(enqueue_many(link.prepare() for link in links), "plain")
     print(f"chain of {count:,}: {(times[-1] - times[0]) / (count - 1) * 1e3:.2f} ms a link")
-
-
-def steps(scale: float) -> None:
-    count = round(20_000 * scale)
-    for slots in (10, 50):
-        with site(slots=slots):
-            times = starts(enqueue_many(stepped.prepare() for _ in range(count)), "stepped")
-        print(f"three-step flows on {slots} slots: {count / (times[-1] - times[0]):,.0f} a second")
-
-
-def resume(scale: float) -> None:
-    waits = []
-    with site():
-        for number in range(max(10, round(200 * scale))):
-            job = waiter.enqueue(f"go:{number}")
-            wait_until(Subscription.objects.filter(job=job).exists)
-            time.sleep(0.02)
-            asked = time.time()
-            emit(f"go:{number}")
-            time.sleep(0.02)  # Polling for the result would compete with the node.
-            waits.append(job.get_result(PATIENCE) - asked)
-    median, p95 = statistics.median(waits), statistics.quantiles(waits, n=20)[-1]
-    print(f"emit() to the resumed line: {median * 1e3:.1f} ms, p95 {p95 * 1e3:.1f} ms")
 
 
 def sleepers(scale: float) -> None:
@@ -225,6 +201,4 @@ def run_measures(description: str | None, every: Iterable[Callable[[float], None
 
 
 if __name__ == "__main__":
-    run_measures(
-        __doc__, (held, keys, rate, fan_in, chain, steps, resume, sleepers, children, waiters)
-    )
+    run_measures(__doc__, (held, keys, rate, fan_in, chain, sleepers, children, waiters))

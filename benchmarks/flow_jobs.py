@@ -30,13 +30,6 @@ def rated() -> float:
     return time.time()
 
 
-@worker(name="stepped")
-def stepped() -> float:
-    for name in ("first", "second", "third"):
-        current_job().step(name, nothing)
-    return time.time()
-
-
 @worker(name="sleeper")
 def sleeper() -> None:
     current_job().sleep("nap", NAP_SECONDS)
@@ -53,6 +46,3 @@ def parent(count: int) -> float:
     children = current_job().run_many("children", (plain.prepare() for _ in range(count)))
     assert sum(child.state == "completed" for child in children) == count
     return time.time()
-
-
-def nothing() -> None: ...

@@ -7,11 +7,12 @@ import random
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 
 import psutil
 
-from benchmarks.trial import WARM_UP, current, load_peer, stamps
+from benchmarks.trial import SERVER_CPU, WARM_UP, WRITING_BODIES, current, load_peer, stamps
 from tests.servers import execute
 
 Figures = dict[str, float]
@@ -24,6 +25,10 @@ ORM_DRAIN_SECONDS = 2.5
 IDLE_SECONDS = 1.5
 RERUN_SECONDS = 5  # How long we wait for a killed job to run again.
 PATIENCE_SECONDS = 15
+CLUSTER_SECONDS = 8  # A cluster that is slower is judged by what it did in this time.
+JOBS_A_SLOT = 4  # How many unfinished jobs a cluster is kept supplied with.
+SENDERS = 8  # Threads that send events, each with a commit of its own, as web requests would.
+EVENT_SECONDS = 0.01  # An event is sent at least this long after its flow asked for it.
 
 trial = current()
 peer = load_peer()
@@ -64,13 +69,17 @@ def idle_worker() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def draining_worker() -> Iterator[None]:
+def fill_backlog() -> None:
     fill = getattr(peer, "prefill", None) or getattr(peer, "bulk", peer.enqueue)
     for offset in range(0, len(jobs), BULK_SIZE):
         fill(jobs[offset : offset + BULK_SIZE])
     if trial.url.startswith("postgres"):
         execute(trial.url, "VACUUM ANALYZE")
+
+
+@contextmanager
+def draining_worker() -> Iterator[None]:
+    fill_backlog()
     with worker():
         require(lambda: any(finished[:BULK_SIZE]))
         yield
@@ -90,6 +99,23 @@ def require(condition: Callable[[], object]) -> None:
 
 def is_drained() -> bool:
     return all(finished[:WARM_UP:-1])  # From the end, where an unfinished job is found at once.
+
+
+def send_events() -> None:
+    """Send each event a little after its flow has asked for it, until all flows have ended."""
+    asked = stamps("asked")
+    seen = [0] * len(asked)
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    sendings = []
+    with ThreadPoolExecutor(SENDERS) as senders:
+        while not is_drained() and time.monotonic() < deadline:
+            waiting = [number for number in jobs if asked[number] > seen[number]]
+            time.sleep(EVENT_SECONDS)
+            for number in waiting:
+                seen[number] += 1
+                sendings.append(senders.submit(peer.wake, number, seen[number]))
+    for sending in sendings:
+        sending.result()
 
 
 def while_draining() -> Iterator[None]:
@@ -121,14 +147,37 @@ def delays(seconds: list[float]) -> Figures:
     return {"p50 ms": percentile_ms(seconds, 50), "p95 ms": percentile_ms(seconds, 95)}
 
 
-def worker_cpu_seconds() -> float:
+def cpu_seconds(process: psutil.Process) -> float:
     # Linux's clock id for another process's CPU time, which is finer than /proc's 10 ms ticks.
-    return sum(time.clock_gettime((~process.pid << 3) | 2) for process in worker_processes())
+    return time.clock_gettime((~process.pid << 3) | 2)
+
+
+def worker_cpu_seconds() -> float:
+    return sum(map(cpu_seconds, worker_processes()))
+
+
+def server_cpu_seconds() -> float:
+    """What the database server has used, with its processes that have ended; 0 for SQLite."""
+    if not trial.server_pid:
+        return 0
+    server = psutil.Process(trial.server_pid)
+    ended = server.cpu_times()
+    seconds = ended.children_user + ended.children_system
+    for process in [server, *server.children()]:
+        with suppress(OSError):  # It has just ended.
+            seconds += cpu_seconds(process)
+    return seconds
+
+
+def server_cost(seconds_before: float, count: int) -> Figures:
+    if not trial.server_pid:
+        return {}
+    return {SERVER_CPU: 1e6 * (server_cpu_seconds() - seconds_before) / count}
 
 
 def worker_megabytes() -> float:
     """Proportional set size, which counts a shared page once, less the benchmark's readings."""
-    readings = {str(trial.path(name)) for name in ("started", "finished")}
+    readings = {str(trial.path(name)) for name in ("started", "finished", "asked")}
     maps = (each for process in worker_processes() for each in process.memory_maps())
     return sum(each.pss for each in maps if each.path not in readings) / 2**20
 
@@ -136,11 +185,12 @@ def worker_megabytes() -> float:
 def insert_rate(insert: Callable[[range], None], size: int) -> Figures:
     insert(warm_up)
     total = 0
+    server_before = server_cpu_seconds()
     began = time.monotonic()
     while time.monotonic() - began < ENQUEUE_SECONDS:
         insert(range(total, total + size))
         total += size
-    return {"jobs/s": total / (time.monotonic() - began)}
+    return {"jobs/s": total / (time.monotonic() - began)} | server_cost(server_before, total)
 
 
 # The measures
@@ -163,8 +213,46 @@ def orm_drain() -> Figures:
         wait(is_drained, ORM_DRAIN_SECONDS)
         done = finish_times()
         # A handler's end is not yet its commit. Jobs count only if their rows then appear.
-        require(lambda: Order.objects.filter(is_handled=True).count() >= len(done))
+        if trial.body in WRITING_BODIES:
+            require(lambda: Order.objects.filter(is_handled=True).count() >= len(done))
     return drain_rate(done)
+
+
+def whole_backlog() -> Figures:
+    """Run every job to its end. A flow that waits goes to the back of the queue, so the flows that
+    have ended at some earlier moment say little about the work done by then.
+    """
+    fill_backlog()
+    server_before = server_cpu_seconds()
+    with worker():
+        if trial.body in ("event", "event_loop"):
+            send_events()
+        require(is_drained)
+        if hasattr(peer, "count_completed"):
+            require(lambda: peer.count_completed() == len(jobs))
+        return drain_rate(finish_times()) | server_cost(server_before, len(jobs))
+
+
+def cluster() -> Figures:
+    """The steady rate of several nodes, with a new job enqueued for each one that ends."""
+    slots = trial.processes * trial.concurrency
+    enqueued = 0
+    ends: list[float] = []
+    with worker():
+        require(lambda: peer.count_nodes() == trial.processes)
+        deadline = time.monotonic() + CLUSTER_SECONDS
+        while len(ends) < 0.8 * len(jobs) and time.monotonic() < deadline:
+            new = jobs[enqueued : len(ends) + JOBS_A_SLOT * slots]
+            peer.bulk(new)
+            enqueued += len(new)
+            time.sleep(0.1)
+            ends = sorted(finish_times().values())
+    steady = ends[len(ends) // 5 :]
+    # Slots that start together end together, so only whole rounds of them give a true rate.
+    counted = (len(steady) - 1) // slots * slots
+    if counted <= 0:
+        return {"jobs/s": len(ends) / (time.monotonic() - deadline + CLUSTER_SECONDS)}
+    return {"jobs/s": counted / (steady[counted] - steady[0])}
 
 
 def enqueue() -> Figures:
@@ -198,7 +286,7 @@ def resume() -> Figures:
             require(lambda number=number: started[number])
             time.sleep(gaps.uniform(0.03, 0.05))  # By now the flow is waiting.
             called = time.monotonic()
-            peer.wake(number)
+            peer.wake(number, 1)
             require(lambda number=number: finished[number])
             seconds.append(finished[number] - called)
     return delays(seconds[1:])  # The first one pays for imports and connections.
@@ -271,7 +359,7 @@ def create_tables() -> None:
     from django.db import connection
 
     for app in apps.get_app_configs():
-        if app.name in ("django_moul", "django_tasks_db"):
+        if app.name in ("django_moul", "django_tasks_db", "django_absurd"):
             call_command("migrate", app.label, verbosity=0)
     with connection.schema_editor() as editor:
         editor.create_model(apps.get_model("benchmarks.Order"))

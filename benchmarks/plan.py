@@ -53,25 +53,32 @@ ENTRANTS = [
     Entrant("pgqueuer", "tuned", POSTGRES, 20_000),
     Entrant("procrastinate", "", POSTGRES, 700),
     Entrant("procrastinate", "tuned", POSTGRES, 900),
-    Entrant("celery", "", POSTGRES, 1_000),
+    Entrant("celery", "", POSTGRES, 1_500),
     Entrant("celery", "tuned", POSTGRES, 2_000),
+    Entrant("potatoq", "", ("sqlite", *POSTGRES), 1_500),
     Entrant("django_tasks_db", "", ANY, 400),
     Entrant("django_tasks_db", "tuned", ANY, 800),
-    Entrant("dbos", "tuned", MAIN, 300),
+    Entrant("dbos", "tuned", ("sqlite", *POSTGRES), 400),
+    Entrant("django_absurd", "tuned", POSTGRES, 400),
 ]
 
 # Groups of entrants, by name. Each takes part on the databases that it supports.
 OURS = ("moul", "moul baseline")
 OUR_TASKS = ("moul-tasks", "moul-tasks baseline")
 OUR_VARIANTS = ("moul atomic", "moul batch", "moul tuned")
-DEFAULT_PEERS = ("huey", "honker", "pgqueuer", "procrastinate", "celery", "django-tasks-db")
+# These run tasks that are written for Celery, at their defaults, on every case in the ORM section.
+CELERY_TASKS = ("celery", "potatoq")
+DEFAULT_PEERS = ("huey", "honker", "pgqueuer", "procrastinate", "django-tasks-db", *CELERY_TASKS)
 TUNED_PEERS = tuple(f"{name} tuned" for name in DEFAULT_PEERS)
-FASTEST = ("huey", "pgqueuer")
 FASTEST_TUNED = ("huey tuned", "pgqueuer tuned")
+FLOW_PEERS = ("dbos tuned", "django-absurd tuned")
 
 # The sections of the report.
 ORM = "Jobs that use the ORM"
 FLOWS = "Flows"
+SHAPES = "Flows of other shapes"
+CLUSTER = "Several nodes of 20 slots, with jobs of 0.2 s over 1,000 keys"
+KINDS = "Kinds of job"
 EMPTY = "Empty jobs"
 OTHER = "Other workloads"
 MEMORY = "Memory"
@@ -107,13 +114,42 @@ def workload(title: str, jobs: int, *peers: str, **fields: Any) -> Case:
     return Case(OTHER, title, "drain", on(MAIN, *peers), jobs, fields)
 
 
-def flows(concurrency: int, who: dict[str, tuple[str, ...]]) -> Case:
-    title = f"Three steps, {concurrency} at a time"
-    fields = {"body": "steps", "concurrency": concurrency}
-    return Case(FLOWS, title, "drain", who, 8_000, fields)
+def orm(title: str, body: str, jobs: int, *peers: str, **more: Any) -> Case:
+    who = on(QUICK, "loop", *OURS) | on(MAIN, "loop", *OURS, *CELERY_TASKS, *peers)
+    return Case(ORM, title, "orm_drain", who, jobs, {"body": body}, **more)
 
 
-ORM_ENTRANTS = ("loop", "moul", *FASTEST, *FASTEST_TUNED, "django-tasks-db")
+def flow(title: str, body: str, jobs: int, *peers: str) -> Case:
+    who = on((*QUICK, "postgres-slow"), *OURS, *peers)
+    return Case(FLOWS, title, "whole_backlog", who, jobs, {"body": body, "concurrency": 50})
+
+
+def shape(title: str, body: str, jobs: int) -> Case:
+    who = on((*QUICK, "postgres-slow"), *OURS)
+    fields = {"body": body, "concurrency": 50}
+    return Case(SHAPES, title, "whole_backlog", who, jobs, fields, is_repeated=False)
+
+
+def clusters(name: str, title: str, **fields: Any) -> dict[str, Case]:
+    slots = 20
+    return {
+        f"{name}-{nodes}": Case(
+            CLUSTER,
+            f"{title} on {nodes}",
+            "cluster",
+            on(("postgres-slow",), "moul"),
+            jobs=25 * slots * nodes,  # Five seconds' worth.
+            fields={"body": "slow", "processes": nodes, "concurrency": slots, "keys": 1000}
+            | fields,
+            is_repeated=nodes > 1,
+        )
+        for nodes in (1, 4, 16)
+    }
+
+
+def kind(title: str, jobs: int, names: tuple[str, ...] = OURS, **fields: Any) -> Case:
+    return Case(KINDS, title, "whole_backlog", on(QUICK, *names), jobs, fields)
+
 
 CASES = {
     "orm-insert": Case(
@@ -121,73 +157,81 @@ CASES = {
         "One insert",
         "orm_drain",
         on(QUICK, "loop", *OURS, *OUR_VARIANTS, *DEFAULT_PEERS, *TUNED_PEERS)
-        | on(("sqlite-slow", "postgres-slow"), "loop", "moul", "moul atomic", *FASTEST),
+        | on(("sqlite-slow", "postgres-slow"), "loop", "moul", "moul atomic"),
         jobs=10_000,
         fields={"body": "insert"},
         overrides={"batch": {"jobs": 30_000}, "pgqueuer": {"jobs": 5_000}},
     ),
-    "orm-update": Case(
-        ORM,
-        "A read and an update",
-        "orm_drain",
-        on(QUICK, *ORM_ENTRANTS),
-        jobs=2_000,
-        fields={"body": "update"},
-    ),
-    "orm-call": Case(
-        ORM,
+    "orm-read": orm("Reading 100 rows", "read", 2_000),
+    "template": orm("Rendering a template", "template", 1_500),
+    "orm-call": orm(
         "A query, a 20 ms call and an update",
-        "orm_drain",
-        on(QUICK, *ORM_ENTRANTS),
-        jobs=600,
-        fields={"body": "call"},
+        "call",
+        600,
+        *FASTEST_TUNED,
         overrides={"tuned": {"concurrency": 10}},  # As many threads as we have by default.
     ),
-    "flows-10": flows(10, on(MAIN, "moul")),
-    "flows-50": flows(50, on(MAIN, "moul", "dbos tuned")),
-    "flows-200": flows(200, on(MAIN, "dbos tuned")),  # DBOS is slower at 10, and when async.
+    "flow-steps": flow("Three steps", "steps", 6_000, *FLOW_PEERS),
+    "flow-sleep": flow("A step, a sleep of 10 ms, a step", "sleep", 2_000, *FLOW_PEERS),
+    "flow-event": flow("A step, a later event, a step", "event", 1_200, *FLOW_PEERS),
+    "flow-child": flow("A step, a child, a step", "child", 1_200, "dbos tuned"),
     "resume": Case(
         FLOWS,
         "From the event to the resumed line",
         "resume",
         on(MAIN, "moul", "dbos tuned"),
-        jobs=16,
-        fields={"body": "event"},
+        jobs=30,
+        fields={"body": "wait"},
     ),
+    **clusters("plain", "Plain"),
+    **clusters("limited", "Limited", rule="limited"),
+    **clusters("rated", "Rated", rule="rated"),
+    **clusters("fair", "Fair", rule="fair"),
+    **clusters("parents", "A parent with one child", body="slow_child"),
+    "fan-out": shape("20 children at once", "fan_out", 300),
+    "event-loop": shape("A loop of 5 events", "event_loop", 200),
+    "saga": shape("A saga of 4 children, half of them undone", "saga", 200),
+    "long-journal": shape("200 steps and 10 sleeps", "long_journal", 50),
+    "nested": shape("Children 4 deep", "nested", 200),
+    "kind-plain": kind("Empty", 30_000),
+    "kind-insert": kind("One insert", 3_000, ("moul", "moul atomic"), body="insert"),
+    "kind-limited": kind("Limited, 1,000 keys", 4_000, rule="limited", keys=1000),
+    "kind-rated": kind("Rated, 1,000 keys", 4_000, rule="rated", keys=1000),
+    "kind-fair": kind("Fair, 10,000 keys", 30_000, rule="fair", keys=10_000),
+    "batch-keys-few": kind("A batch key for each of 500", 500, ("moul",), rule="batched"),
+    "batch-keys-many": kind("A batch key for each of 5,000", 5_000, ("moul",), rule="batched"),
     "drain": Case(
         EMPTY,
         "Drain",
         "drain",
-        on(MAIN, *OURS, *OUR_TASKS, *TUNED_PEERS) | on(("mariadb",), *OURS),
+        on(MAIN, *OURS, *OUR_TASKS, *FASTEST_TUNED) | on(("mariadb",), *OURS),
     ),
     "drain-async": Case(
         EMPTY,
         "Drain, async",
         "drain",
-        on(MAIN, *OURS, "pgqueuer tuned"),
+        on(MAIN, *OURS),
         fields={"handler": "async"},
     ),
     "enqueue": Case(
         EMPTY,
         "Enqueue",
         "enqueue",
-        on(QUICK, "moul", "pgqueuer") | on(("sqlite",), "moul", "moul tuned", "huey", "honker"),
+        on(QUICK, *OURS, "huey", "pgqueuer"),
     ),
-    "bulk": Case(EMPTY, "Bulk enqueue", "bulk", on(MAIN, *OURS, "honker", "pgqueuer")),
+    "bulk": Case(EMPTY, "Bulk enqueue", "bulk", on(MAIN, *OURS, "pgqueuer")),
     "latency": Case(
         EMPTY,
         "From the call to the start",
         "latency",
-        on(POSTGRES, "moul", "pgqueuer") | on(("sqlite",), "moul", "moul tuned", "honker tuned"),
+        on(MAIN, *OURS, "pgqueuer"),
         jobs=50,
-        overrides={"honker": {"handler": "async"}, "pgqueuer": {"handler": "async"}},  # Their best.
+        overrides={"pgqueuer": {"handler": "async"}},  # Its best.
     ),
-    "long-arguments": workload(
-        "100 KB of arguments", 3_000, "moul", *FASTEST_TUNED, padding=100_000
-    ),
-    "failing": workload("Every job fails", 6_000, "moul", *FASTEST_TUNED, body="fail"),
+    "long-arguments": workload("100 KB of arguments", 3_000, *OURS, padding=100_000),
+    "failing": workload("Every job fails", 6_000, *OURS, body="fail"),
     "enqueue-beside-drain": Case(
-        OTHER, "Enqueueing beside a drain", "enqueue_beside_drain", on(("sqlite",), "moul")
+        OTHER, "Enqueueing beside a drain", "enqueue_beside_drain", on(("sqlite",), *OURS)
     ),
     "site-writes": Case(OTHER, "The site's writes beside a drain", "site", on(MAIN, "moul")),
     "site-writes-orm": Case(

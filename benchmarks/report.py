@@ -6,19 +6,23 @@ import platform
 import sqlite3
 from collections.abc import Iterable
 from importlib.metadata import distributions
+from itertools import product
 
-from benchmarks.plan import CASES, DATABASES, ENTRANTS, OTHER, ROWS, Row
+from benchmarks.plan import CASES, DATABASES, EMPTY, ENTRANTS, FLOWS, MEMORY, ORM, ROWS, Row
 from benchmarks.results import Results
 from benchmarks.targets import KEPT, TARGETS, Target
+from benchmarks.trial import SERVER_CPU
 
 PACKAGES = {
     "celery",
     "dbos",
     "django",
+    "django-absurd",
     "django-tasks-db",
     "honker",
     "huey",
     "pgqueuer",
+    "potatoq",
     "procrastinate",
     "wagtail",
 }
@@ -59,6 +63,7 @@ def section_table(results: Results, section: str) -> str:
         (row.case, metric): f"{CASES[row.case].title}, {metric}"
         for row in rows
         for metric in results.figures(row)
+        if metric != SERVER_CPU
     }
     measured = {(row.db, row.name) for row in rows}
     names = dict.fromkeys(entrant.name for entrant in ENTRANTS)
@@ -67,7 +72,7 @@ def section_table(results: Results, section: str) -> str:
     def cell(db: str, name: str, case: str, metric: str) -> str:
         return show(results.figures(Row(case, db, name)).get(metric))
 
-    if section == OTHER:  # It has more cases than entrants, so the cases run down the page.
+    if section not in (ORM, FLOWS, EMPTY, MEMORY):  # Many cases, so they run down the page.
         header = ["", *(f"{DATABASES[db]}: {label(name)}" for db, name in entrants)]
         lines = [
             [title, *(cell(*entrant, *metric) for entrant in entrants)]
@@ -80,6 +85,17 @@ def section_table(results: Results, section: str) -> str:
         for name in (name for on, name in entrants if on == db):
             lines.append([label(name), *(cell(db, name, *metric) for metric in metrics)])
     return table(["", *metrics.values()], lines)
+
+
+def server_table(results: Results) -> str:
+    """For our own rows, on the quick servers: the slow profile's waits cost CPU of their own."""
+    servers = ("postgres", "mariadb")
+    lines = []
+    for case, name in product(CASES, ("moul", "moul atomic")):
+        costs = [results.figures(Row(case, db, name)).get(SERVER_CPU) for db in servers]
+        if any(costs):
+            lines.append([CASES[case].title, label(name), *map(show, costs)])
+    return table(["", "", *(DATABASES[db] for db in servers)], lines) if lines else ""
 
 
 def target_line(target: Target, results: Results) -> list[str]:
@@ -97,7 +113,8 @@ def target_line(target: Target, results: Results) -> list[str]:
 
 def targets_table(targets: list[Target], results: Results) -> str:
     header = ["", "Database", "Target", "Measured", "Figures", "Trials", "Verdict"]
-    return table(header, (target_line(target, results) for target in targets))
+    lines = [target_line(target, results) for target in targets if target.was_tried(results)]
+    return table(header, lines) if lines else ""
 
 
 def conditions(results: Results) -> str:
@@ -115,6 +132,7 @@ def conditions(results: Results) -> str:
 def markdown(results: Results) -> str:
     sections = dict.fromkeys(case.section for case in CASES.values())
     parts = {section: section_table(results, section) for section in sections}
+    parts["The database server's CPU, µs for each job or flow"] = server_table(results)
     parts["Targets"] = targets_table(TARGETS, results)
     parts["What must be kept"] = targets_table(KEPT, results)
     parts["Trials that failed"] = "\n".join(

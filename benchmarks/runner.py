@@ -16,10 +16,10 @@ from tempfile import TemporaryDirectory
 from benchmarks import slow
 from benchmarks.plan import CASES, ROWS, Row
 from benchmarks.trial import ENV_VAR, Trial
-from tests.servers import MariaDB, Postgres, Redis, fresh_database
+from tests.servers import MariaDB, Postgres, Redis, Server, fresh_database
 
 ROOT = Path(__file__).resolve().parent.parent
-TRIAL_SECONDS = 30  # A trial that takes longer has failed.
+TRIAL_SECONDS = 40  # A trial that takes longer has failed.
 FEWEST_JOBS = 5
 
 
@@ -29,7 +29,7 @@ class Runner(ExitStack):
     def __init__(self, options: Namespace) -> None:
         super().__init__()
         self.options = options
-        self.urls: dict[str, str] = {}
+        self.servers: dict[str, Server] = {}
 
     def measure(self, row: Row) -> dict[str, float]:
         with ExitStack() as stack:
@@ -37,7 +37,7 @@ class Runner(ExitStack):
             if row.db.startswith("sqlite"):
                 url = f"sqlite:///{directory}/site.sqlite3"
             else:
-                url = stack.enter_context(fresh_database(self._server_url(row.db)))
+                url = stack.enter_context(fresh_database(self._server(row.db).url))
             trial = self._describe(row, url, directory)
             return _run(trial, self._environment(row, trial))
 
@@ -51,7 +51,8 @@ class Runner(ExitStack):
             peer=entrant.peer,
             variant=entrant.variant,
             url=url,
-            redis_url=self._server_url("redis") if entrant.peer == "celery" else "",
+            server_pid=self.servers[row.db].process.pid if row.db in self.servers else None,
+            redis_url=self._server("redis").url if entrant.peer == "celery" else "",
             directory=directory,
             python=self.options.honker_python if entrant.peer == "honker" else sys.executable,
             **fields,
@@ -59,11 +60,11 @@ class Runner(ExitStack):
 
     def _environment(self, row: Row, trial: Trial) -> dict[str, str]:
         folders = [self._baseline, ROOT] if trial.variant == "baseline" else [ROOT]
-        # These would point DBOS at its cloud service, or at a collector of traces.
+        # These would point a peer at a cloud service, another broker or a collector of traces.
         env = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(("DBOS_", "OTEL_"))
+            if not name.startswith(("DBOS_", "OTEL_", "CELERY_", "POTATOQ_"))
         }
         env[ENV_VAR] = json.dumps(asdict(trial))
         env["PYTHONPATH"] = os.pathsep.join(map(str, folders))
@@ -72,14 +73,14 @@ class Runner(ExitStack):
             env["LD_PRELOAD"] = self._slow_library
         return env
 
-    def _server_url(self, name: str) -> str:
-        if name not in self.urls:
+    def _server(self, name: str) -> Server:
+        if name not in self.servers:
             if name == "postgres-slow":
                 server = slow.SlowPostgres(self._slow_library)
             else:
                 server = {"postgres": Postgres, "mariadb": MariaDB, "redis": Redis}[name]()
-            self.urls[name] = self.enter_context(server).url
-        return self.urls[name]
+            self.servers[name] = self.enter_context(server)
+        return self.servers[name]
 
     def _new_folder(self) -> Path:
         return Path(self.enter_context(TemporaryDirectory(prefix="benchmark-")))

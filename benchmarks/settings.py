@@ -21,6 +21,12 @@ if trial.tuned and trial.on_sqlite:
 if trial.peer == "django_tasks_db":
     INSTALLED_APPS += ["django_tasks_db"]
     TASKS = {"default": {"BACKEND": "django_tasks_db.DatabaseBackend"}}
+elif trial.peer == "django_absurd":
+    INSTALLED_APPS += ["django_absurd"]
+    TASKS = {"default": {"BACKEND": "django_absurd.backends.AbsurdBackend"}}
+elif trial.peer == "potatoq":
+    INSTALLED_APPS += ["potatoq.contrib.django"]
+    POTATOQ = {"imports": ["benchmarks.peers.potatoq"]}
 elif trial.peer.startswith("moul"):
     INSTALLED_APPS += ["django_moul"]
     MOUL = {"IMPORTS": [f"benchmarks.peers.{trial.peer}"]}

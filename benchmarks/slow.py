@@ -20,6 +20,9 @@ class SlowPostgres(Postgres):
     def __init__(self, library: str) -> None:
         self.library = library
 
+    def command(self) -> list[str]:
+        return [*super().command(), "-c", "max_connections=500"]  # For sixteen nodes' slots.
+
     def start(self) -> None:
         with patch.dict(os.environ, LD_PRELOAD=self.library, SLOW_NETWORK="1"):
             super().start()

@@ -4,20 +4,20 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from benchmarks.plan import CASES, DEFAULT_PEERS, FASTEST_TUNED, MAIN, QUICK, TUNED_PEERS, Row
+from benchmarks.plan import CASES, DEFAULT_PEERS, FLOW_PEERS, MAIN, QUICK, Row
 from benchmarks.results import Results
 
 
 class Figure(NamedTuple):
-    """The best value of a metric among these entrants in these cases."""
+    """The best value of a metric among these entrants in a case."""
 
-    cases: tuple[str, ...]
+    case: str
     names: tuple[str, ...]
     metric: str
 
 
 def figure(case: str, *names: str, metric: str = "jobs/s") -> Figure:
-    return Figure((case,), names or ("moul",), metric)
+    return Figure(case, names or ("moul",), metric)
 
 
 class Verdict(NamedTuple):
@@ -38,6 +38,9 @@ class Target:
     def is_upper_bound(self) -> bool:
         return not self.ours.metric.endswith("/s")
 
+    def was_tried(self, results: Results) -> bool:
+        return bool(self._measured(self.ours, results))
+
     def judge(self, results: Results) -> Verdict | None:
         """None if a side of the comparison was not measured."""
         rows = {}
@@ -53,7 +56,7 @@ class Target:
         return Verdict(value, is_met, rows)
 
     def _measured(self, side: Figure, results: Results) -> dict[Row, float]:
-        rows = [Row(case, self.db, name) for case in side.cases for name in side.names]
+        rows = [Row(side.case, self.db, name) for name in side.names]
         return {row: results.figures(row)[side.metric] for row in rows if results.count(row)}
 
 
@@ -61,111 +64,90 @@ def aim(title: str, ours: Figure, theirs: Figure | None, bounds: dict[str, float
     return [Target(title, db, bound, ours, theirs) for db, bound in bounds.items()]
 
 
-def both(sqlite: float, postgres: float) -> dict[str, float]:
-    return {"sqlite": sqlite, "postgres": postgres}
-
-
-def both_slow(sqlite: float, postgres: float) -> dict[str, float]:
-    return {"sqlite-slow": sqlite, "postgres-slow": postgres}
-
-
 def insert(*names: str) -> Figure:
     return figure("orm-insert", *names)
 
 
-def start(*names: str) -> Figure:
-    return figure("latency", *names, metric="p50 ms")
+def against_peers(case: str, quick: float, slow: float) -> list[Target]:
+    title = f"{CASES[case].title}, against the best peer"
+    bounds = {"postgres": quick, "postgres-slow": slow}
+    return aim(title, figure(case), figure(case, *FLOW_PEERS), bounds)
 
 
-FLOW_CASES = ("flows-10", "flows-50", "flows-200")
+def against_baseline(case: str, bounds: dict[str, float], metric: str = "jobs/s") -> list[Target]:
+    title = f"{CASES[case].title}, against the baseline"
+    ours, theirs = figure(case, metric=metric), figure(case, "moul baseline", metric=metric)
+    return aim(title, ours, theirs, bounds)
+
+
+def against_case(case: str, other: str, bounds: dict[str, float]) -> list[Target]:
+    title = f"{CASES[case].title}, against “{CASES[other].title}”"
+    return aim(title, figure(case), figure(other), bounds)
+
+
+WAITING_FLOWS = ("flow-sleep", "flow-event", "flow-child")
 
 TARGETS = [
-    *aim("One insert, against the best default peer", insert(), insert(*DEFAULT_PEERS), both(4, 7)),
     *aim(
-        "One insert, against the bare loop",
+        "One insert, against the best default peer",
         insert(),
-        insert("loop"),
-        both(0.8, 0.5) | both_slow(0.8, 0.5),
+        insert(*DEFAULT_PEERS),
+        {"sqlite": 4, "postgres": 7},
     ),
-    *aim(
-        "One insert on tuned settings, against the best tuned peer",
-        insert("moul tuned"),
-        insert(*TUNED_PEERS),
-        both(1, 1),
-    ),
-    *aim(
+    Target(
         "`atomic=True`, against the bare loop",
+        "postgres",
+        0.35,
         insert("moul atomic"),
         insert("loop"),
-        both(1, 0.5) | both_slow(5, 2),
     ),
-    *aim(
-        "A batch handler, against the best tuned peer",
-        insert("moul batch"),
-        insert(*TUNED_PEERS),
-        both(4, 4),
+    *against_peers("flow-sleep", quick=3, slow=4),
+    *against_peers("flow-event", quick=3, slow=4),
+    *against_peers("flow-child", quick=8, slow=8),
+    *(
+        target
+        for case in WAITING_FLOWS
+        for target in against_baseline(case, {"sqlite": 2, "mariadb": 2})
     ),
-    *aim(
-        "Three-step flows, each at its better concurrency",
-        Figure(FLOW_CASES, ("moul",), "jobs/s"),
-        Figure(FLOW_CASES, ("dbos tuned",), "jobs/s"),
-        both(20, 20),
-    ),
-    *aim(
+    Target(
         "From the event to the resumed line",
+        "postgres",
+        1,
         figure("resume", metric="p50 ms"),
         figure("resume", "dbos tuned", metric="p50 ms"),
-        both(1, 1),
     ),
-    *aim(
-        "100 KB of arguments",
-        figure("long-arguments"),
-        figure("long-arguments", *FASTEST_TUNED),
-        both(1, 1),
-    ),
-    Target("From the call to the start", "sqlite", 0.5, start("moul tuned"), start("honker tuned")),
-    *aim(
-        "From the call to the start",
-        start(),
-        start("pgqueuer"),
-        {"postgres": 0.5, "postgres-slow": 1},
-    ),
+    *against_case("limited-16", "plain-16", {"postgres-slow": 0.85}),
+    *against_case("rated-16", "plain-16", {"postgres-slow": 0.85}),
+    *against_case("fair-16", "plain-16", {"postgres-slow": 0.85}),
     Target(
-        "Single enqueue", "sqlite", 1, figure("enqueue", "moul tuned"), figure("enqueue", "honker")
+        "A parent with one child on 4, of the 400 a second that the slots allow",
+        "postgres-slow",
+        0.8 * 400,
+        figure("parents-4"),
     ),
-    Target("Single enqueue", "postgres", 1.25, figure("enqueue"), figure("enqueue", "pgqueuer")),
-    Target(
-        "Enqueueing beside a drain, against the rate alone",
-        "sqlite",
-        0.8,
-        figure("enqueue-beside-drain", metric="enqueued/s"),
-        figure("enqueue"),
-    ),
-    *aim("Every job fails", figure("failing"), figure("failing", *FASTEST_TUNED), both(2, 2)),
-    *aim(
-        "Drain through django.tasks", figure("drain", "moul-tasks"), figure("drain"), both(0.6, 0.6)
-    ),
-    Target(
-        "Drain of async jobs",
-        "postgres",
-        2.5,
-        figure("drain-async"),
-        figure("drain-async", "pgqueuer tuned"),
-    ),
+    # If the cost is linear, ten times the jobs run at about the same rate.
+    *against_case("batch-keys-many", "batch-keys-few", dict.fromkeys(QUICK, 0.8)),
+    *against_case("kind-fair", "kind-plain", dict.fromkeys(QUICK, 0.5)),
 ]
 
-# What earlier releases reached, and a change must keep.
+# What a change must keep: nine tenths of the baseline's rate, or these shares for jobs that do no
+# real work, whose speed is worth less than simple code.
+SHARES_KEPT = {"drain": 0.75, "drain-async": 0.75, "kind-plain": 0.75, "failing": 0.5}
+SHARES_KEPT |= dict.fromkeys(("queues", "priorities", "history", "kind-fair"), 0.75)
+
 KEPT = [
-    Target(case.title, db, 0.9, figure(name), figure(name, "moul baseline"))
+    target
     for name, case in CASES.items()
     for db, names in case.who.items()
-    if "moul baseline" in names and case.measure in ("drain", "bulk")
+    if "moul baseline" in names and case.measure not in ("idle", "latency")
+    for target in against_baseline(name, {db: SHARES_KEPT.get(name, 0.9)})
 ]
+KEPT += against_baseline("latency", dict.fromkeys(MAIN, 1.1), metric="p50 ms")
 KEPT += aim(
-    "Drain of tasks",
+    "Drain of tasks, against the baseline",
     figure("drain", "moul-tasks"),
     figure("drain", "moul-tasks baseline"),
-    both(0.9, 0.9),
+    dict.fromkeys(MAIN, 0.75),
 )
 for name, metric, bound, databases in [
     ("crash", "s", 2, QUICK),

@@ -11,16 +11,12 @@ import time
 import psutil
 
 from benchmarks.flow import run_measures, site, wait_until
-from benchmarks.site import empty_database
 
 # isort: split
 from django.db import transaction
 
 from benchmarks.tenant_jobs import fair, plain
 from django_moul import enqueue_many
-from django_moul.db import database
-from django_moul.engine.cycle import Cycle
-from django_moul.jobs import registry
 from django_moul.models import Job, Node, Schedule
 
 IDLE_SECONDS = 2
@@ -88,36 +84,5 @@ def share(scale: float) -> None:
         print(f"Jobs of {quick:g} s beside jobs of {slow:g} s keep {slots:.1f} of {SLOTS} slots")
 
 
-def claims(scale: float) -> None:
-    backlog = max(round(100_000 * scale), 10_000)
-    for keys in (10, 10_000):
-        with empty_database():
-            enqueue_many(fair.prepare(number % keys) for number in range(backlog))
-            db = database()
-            cycle = Cycle("node", registry.workers)
-            took = []
-            for _ in range(50):
-                with db.transaction():
-                    started = time.perf_counter()
-                    jobs = cycle.claim(db, "default", SLOTS).jobs
-                    took.append(time.perf_counter() - started)
-                    db.update([job.id for job in jobs], state="completed")
-            milliseconds = statistics.median(took) * 1000
-            print(f"Claiming {SLOTS} of {backlog:,} jobs over {keys:,} keys: {milliseconds:.2f} ms")
-
-
-def drain(scale: float) -> None:
-    count = round(100_000 * scale)
-    rates = []
-    with site():
-        for worker, keys in ((plain, 1), (fair, 10), (fair, count // 10)):
-            ids = enqueue_many(worker.prepare(number % keys) for number in range(count))
-            started = time.time()
-            wait_until(lambda: not Job.objects.filter(state="available").exists())
-            rates.append(len(ids) / (time.time() - started))
-            kind = f"Fair jobs over {keys:,} keys" if worker is fair else "Plain jobs"
-            print(f"{kind}: {rates[-1]:,.0f} a second, {rates[-1] / rates[0]:.0%} of plain")
-
-
 if __name__ == "__main__":
-    run_measures(__doc__, (schedules, newcomer, share, claims, drain))
+    run_measures(__doc__, (schedules, newcomer, share))

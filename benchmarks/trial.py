@@ -14,8 +14,11 @@ from types import ModuleType
 
 ENV_VAR = "BENCHMARK_TRIAL"
 WARM_UP = 0  # This job shows that the worker is ready. Those that count are numbered from 1.
-ORM_BODIES = ("insert", "update", "call")
-DJANGO_PEERS = ("moul", "moul_tasks", "django_tasks_db")
+JOB_SECONDS = 0.2  # How long a job keeps its slot in a cluster.
+SERVER_CPU = "server µs"  # The metric for the database server's CPU time, for each job.
+WRITING_BODIES = ("insert", "update", "call")
+DJANGO_BODIES = (*WRITING_BODIES, "read", "template")
+DJANGO_PEERS = ("moul", "moul_tasks", "django_tasks_db", "django_absurd", "potatoq")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,13 +26,16 @@ class Trial:
     peer: str  # A module in benchmarks/peers.
     variant: str  # See Entrant in plan.py.
     url: str  # The site's database.
+    server_pid: int | None  # None for SQLite.
     redis_url: str
     directory: str
     python: str
     measure: str  # A function in measures.py.
     jobs: int
     handler: str = "sync"
-    body: str = "empty"  # What the job does; see handlers.py.
+    body: str = "empty"  # What the job does; see handlers.py and moul_flows.py.
+    rule: str = ""  # "limited", "rated", "fair" or "batched", each by the job's key.
+    keys: int | None = None  # None gives each job a key of its own.
     padding: int = 0  # Characters added to each job's arguments.
     queues: int = 1
     priorities: int = 1
@@ -48,7 +54,7 @@ class Trial:
 
     @property
     def uses_django(self) -> bool:
-        return self.peer in DJANGO_PEERS or self.body in ORM_BODIES or self.measure == "site"
+        return self.peer in DJANGO_PEERS or self.body in DJANGO_BODIES or self.measure == "site"
 
     def path(self, name: str) -> Path:
         return Path(self.directory, name)
@@ -61,7 +67,7 @@ def current() -> Trial:
 
 @cache
 def stamps(name: str) -> "memoryview[float]":
-    """One time.monotonic() reading for each job number, in memory that every process shares."""
+    """A reading, mostly of time.monotonic(), for each job, in memory that every process shares."""
     with current().path(name).open("a+b") as file:
         file.truncate(8 * (current().jobs + 1))
         return memoryview(mmap.mmap(file.fileno(), 0)).cast("d")

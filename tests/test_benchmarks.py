@@ -3,25 +3,25 @@
 import pytest
 
 from benchmarks import report
-from benchmarks.plan import ROWS, Row
+from benchmarks.plan import DATABASES, ROWS, Row
 from benchmarks.results import Results
 from benchmarks.targets import KEPT, TARGETS
 
 
-def verdict(title, case, metric, figures):
-    """The report's last word on a target for SQLite, given each entrant's trials."""
+def verdict(title, case, metric, figures, db="sqlite"):
+    """The report's last word on a target, given each entrant's trials."""
     results = Results()
     for name, values in figures.items():
-        results.trials[Row(case, "sqlite", name)] = [{metric: value} for value in values]
+        results.trials[Row(case, db, name)] = [{metric: value} for value in values]
     lines = report.markdown(results).splitlines()
-    [line] = [line for line in lines if line.startswith(f"| {title} | SQLite |")]
+    [line] = [line for line in lines if line.startswith(f"| {title} | {DATABASES[db]} |")]
     return line.split("|")[-2].strip(" *")
 
 
 def test_every_target_is_about_rows_that_are_measured():
     for target in TARGETS + KEPT:
         for side in filter(None, (target.ours, target.theirs)):
-            rows = {Row(case, target.db, name) for case in side.cases for name in side.names}
+            rows = {Row(side.case, target.db, name) for name in side.names}
             assert rows & ROWS.keys(), target
 
 
@@ -42,7 +42,8 @@ def test_our_median_rate_is_held_against_the_best_peer(figures, expected):
 @pytest.mark.parametrize(("ours", "expected"), [(2, "met"), (4, "missed")])
 def test_a_delay_must_be_shorter(ours, expected):
     figures = {"moul": [ours], "dbos tuned": [3]}
-    assert verdict("From the event to the resumed line", "resume", "p50 ms", figures) == expected
+    title = "From the event to the resumed line"
+    assert verdict(title, "resume", "p50 ms", figures, "postgres") == expected
 
 
 def test_one_trial_with_an_error_misses_the_target():

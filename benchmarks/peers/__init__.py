@@ -5,6 +5,8 @@ work(), COMMANDS    either run one worker until it is killed, or list its `pytho
 setup()             optional: prepare the database
 bulk(numbers)       optional: the queue's bulk interface
 prefill(numbers)    optional: a quick way to build a backlog, where `bulk` does not serve
-wake(number)        optional: send the event that this flow waits for
+wake(number, nth)   optional: send the nth event that this flow waits for
+count_completed()   optional: how many of the trial's jobs the database holds as completed
+count_nodes()       optional: how many of the worker's processes are ready
 WORKS_IN_CALLER     optional: true if flows run in the process that enqueues them, with no worker
 """

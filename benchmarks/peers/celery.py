@@ -1,10 +1,19 @@
-"""Celery on Redis with no result backend. Its jobs write to the site's PostgreSQL."""
+"""Celery on Redis: by default a process for each core, and no result backend.
+
+Its jobs write to the site's PostgreSQL.
+"""
 
 from celery import Celery
 
 from benchmarks.handlers import handle, trial
 
-TUNED = ["--pool=solo", "--prefetch-multiplier=128", "--without-heartbeat"]
+TUNED = [
+    "--pool=solo",
+    "--prefetch-multiplier=128",
+    "--without-heartbeat",
+    "--without-mingle",
+    "--without-gossip",
+]
 
 app = Celery(broker=trial.redis_url)
 app.conf.task_default_queue = trial.directory  # Trials share one Redis.
@@ -19,5 +28,4 @@ def enqueue(numbers: range) -> None:
 
 
 def work() -> None:
-    flags = TUNED if trial.tuned else ["--concurrency=1"]
-    app.worker_main(["worker", "--without-mingle", "--without-gossip", *flags])
+    app.worker_main(["worker", *(TUNED if trial.tuned else [])])

@@ -1,20 +1,23 @@
 """django-moul, through its public interface."""
 
-import time
 from datetime import timedelta
 
 from django.utils import timezone
 
-import django_moul
-from benchmarks.handlers import extra, finished, handle, insert_many, started, trial
+from benchmarks.handlers import event_name, extra, handle, insert_many, trial
+from benchmarks.moul_flows import FLOWS, run_flow
 from benchmarks.peers.wal import setup
-from benchmarks.trial import WARM_UP
-from django_moul import current_job, enqueue_many, worker
-from django_moul.models import Job
+from django_moul import Limit, emit, enqueue_many, worker
+from django_moul.models import Job, Node
 
 __all__ = ["COMMANDS", "add_history", "bulk", "enqueue", "setup", "wake"]
 
 BATCH_SIZE = 500
+RULES = {
+    "limited": {"limit": Limit(running=5, key="{key}")},
+    "rated": {"limit": Limit(rate="1000/s", key="{key}")},  # No key ever reaches this.
+    "fair": {"fair": "{key}"},
+}
 
 flags = [f"--settings={trial.worker_settings}", f"--processes={trial.processes}"]
 if trial.concurrency:
@@ -22,26 +25,18 @@ if trial.concurrency:
 COMMANDS = [["django", "moul_worker", *flags]]
 
 
-def nothing() -> None:
-    pass
+def handle_keyed(number: int, key: int) -> None:
+    handle(number)
 
 
-def three_steps(number: int) -> None:
-    started[number] = time.monotonic()
-    for name in ("first", "second", "third"):
-        current_job().step(name, nothing)
-    finished[number] = time.monotonic()
+def arguments(number: int) -> dict[str, object]:
+    if trial.rule:
+        return {"key": number % trial.keys if trial.keys else number}
+    return extra
 
 
-def wait_for_event(number: int) -> None:
-    started[number] = time.monotonic()
-    if number != WARM_UP:
-        current_job().wait_for("wait", f"go:{number}")
-    finished[number] = time.monotonic()
-
-
-handler = {"steps": three_steps, "event": wait_for_event}.get(trial.body, handle)
-job = worker(name="job", atomic=trial.variant == "atomic")(handler)
+handler = run_flow if trial.body in FLOWS else handle_keyed if trial.rule else handle
+job = worker(name="job", atomic=trial.variant == "atomic", **RULES.get(trial.rule, {}))(handler)
 variants = [
     job.using(queue=f"queue{queue}", priority=priority)
     for queue in range(trial.queues)
@@ -54,18 +49,35 @@ if trial.variant == "batch":
     def handle_batch(jobs):
         insert_many([each.args["number"] for each in jobs])
 
+elif trial.rule == "batched":
+
+    @job.batch(size=BATCH_SIZE, wait=0.1, key="{key}")
+    def handle_batch_of_one_key(jobs):
+        for each in jobs:
+            handle(each.args["number"])
+
 
 def enqueue(numbers: range) -> None:
     for number in numbers:
-        job.enqueue(number, **extra)
+        job.enqueue(number, **arguments(number))
 
 
 def bulk(numbers: range) -> None:
-    enqueue_many(variants[number % len(variants)].prepare(number, **extra) for number in numbers)
+    enqueue_many(
+        variants[number % len(variants)].prepare(number, **arguments(number)) for number in numbers
+    )
 
 
-def wake(number: int) -> None:
-    django_moul.emit(f"go:{number}")  # Not imported by name: a baseline may not have it.
+def wake(number: int, nth: int) -> None:
+    emit(event_name(number, nth))
+
+
+def count_nodes() -> int:
+    return Node.objects.count()
+
+
+def count_completed() -> int:
+    return Job.objects.filter(worker=job.name, state="completed").count()
 
 
 def add_history(rows: int) -> None:
