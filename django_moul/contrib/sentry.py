@@ -31,6 +31,7 @@ ORIGIN = "auto.queue.django_moul"
 DJANGO_ORIGIN = "auto.http.django"
 PUBLISH = "queue.publish"
 FLUSH_SECONDS = 1
+MAIL_WORKER = "django_moul.mail.send"
 TASK_LOGGERS = ("django.tasks", "django_tasks")
 FREE_TEXT = ("message", "logentry", "breadcrumbs", "extra")  # The parts of an event that have it.
 
@@ -220,7 +221,10 @@ def _add_job(job: "Claim | Job", get_masker: Callable[[], Masker], event: Any, h
         if source.get("value"):
             source["value"] = masker.text(source["value"])
         for frame in (source.get("stacktrace") or {}).get("frames", ()):
-            _hide_variables(frame, masker, hidden_names)
+            if job.worker == MAIL_WORKER:  # A backend's variables hold the mail, links and all.
+                frame.pop("vars", None)
+            else:
+                _hide_variables(frame, masker, hidden_names)
     return event
 
 

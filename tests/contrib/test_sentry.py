@@ -4,9 +4,12 @@ import os
 from contextlib import contextmanager
 
 import pytest
+from django.core.mail import EmailMessage
+from django.core.mail.backends.base import BaseEmailBackend
 from django.db import transaction
 
 from django_moul import Snooze, enqueue_many, worker
+from django_moul.mail import EmailBackend
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests import sentry
@@ -144,6 +147,31 @@ def test_each_attempt_has_its_own_scope_event_and_span(site, major, options, mou
     assert bulk.trace == published.trace
     assert len({published.trace, failed.trace, snoozed.trace}) == 3
     assert [span.is_error for span in (bulk, failed, snoozed)] == [False, True, False]
+
+
+class Refusing(BaseEmailBackend):
+    def send_messages(self, messages):
+        text = messages[0].body
+        raise OSError(f"Could not send {len(text)} characters")
+
+
+def fail_to_mail():
+    import sentry_sdk
+
+    sentry.start(auto_enabling_integrations=False)
+    message = EmailMessage("Reset", f"/reset/{PASSWORD}", "shop@example.com", [ADDRESS])
+    EmailBackend(backend=f"{__name__}.Refusing").send_messages([message])
+    drain(raise_errors=False)
+    sentry_sdk.flush()
+
+
+@pytest.mark.on("sqlite")
+def test_the_event_of_a_failed_mail_does_not_hold_its_text(site):
+    process = site.call(fail_to_mail, env=sentry.environment(3))
+    assert process.wait(60) == 0, process.output
+    (event,) = sentry.events()
+    assert event["exception"]["values"][-1]["type"] == "OSError"
+    assert PASSWORD not in json.dumps(event)
 
 
 def enqueue_task():
