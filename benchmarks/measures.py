@@ -134,9 +134,10 @@ def finish_times() -> dict[int, float]:
     return {number: readings[number] for number in jobs if readings[number]}
 
 
-def drain_rate(done: dict[int, float]) -> Figures:
-    first_start = min(started[number] for number in done)
-    return {"jobs/s": len(done) / (max(done.values()) - first_start)}
+def drain_rate(done: dict[int, float], began: float = math.inf) -> Figures:
+    """From the first job's start, or from `began` if that is earlier."""
+    began = min(began, *(started[number] for number in done))
+    return {"jobs/s": len(done) / (max(done.values()) - began)}
 
 
 def percentile_ms(seconds: list[float], percent: int) -> float:
@@ -224,13 +225,17 @@ def whole_backlog() -> Figures:
     """
     fill_backlog()
     server_before = server_cpu_seconds()
+    began = math.inf
     with worker():
+        if trial.rule:  # A node may sort a whole backlog by key before any handler starts.
+            require(peer.count_nodes)
+            began = time.monotonic()
         if trial.body in ("event", "event_loop"):
             send_events()
         require(is_drained)
         if hasattr(peer, "count_completed"):
             require(lambda: peer.count_completed() == len(jobs))
-        return drain_rate(finish_times()) | server_cost(server_before, len(jobs))
+        return drain_rate(finish_times(), began) | server_cost(server_before, len(jobs))
 
 
 def cluster() -> Figures:

@@ -198,8 +198,8 @@ CASES = {
     "kind-limited": kind("Limited, 1,000 keys", 4_000, rule="limited", keys=1000),
     "kind-rated": kind("Rated, 1,000 keys", 4_000, rule="rated", keys=1000),
     "kind-fair": kind("Fair, 10,000 keys", 30_000, rule="fair", keys=10_000),
-    "batch-keys-few": kind("A batch key for each of 500", 500, ("moul",), rule="batched"),
-    "batch-keys-many": kind("A batch key for each of 5,000", 5_000, ("moul",), rule="batched"),
+    "batch-keys-few": kind("A batch key for each of 300", 300, ("moul",), rule="batched"),
+    "batch-keys-many": kind("A batch key for each of 3,000", 3_000, ("moul",), rule="batched"),
     "drain": Case(
         EMPTY,
         "Drain",
