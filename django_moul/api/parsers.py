@@ -25,7 +25,6 @@ MAX_JOBS = 1000
 
 # One job's JSON without its spaces and escapes: the most arguments, and as much again for options.
 MAX_JOB_BYTES = 2 * serialization.MAX_BYTES
-SHARED_OPTIONS_BYTES = 1000  # Options up to this size are checked once for all jobs that have them.
 
 Fields = dict[str, msgspec.Raw]  # Still JSON: only a worker knows the types of its arguments.
 
@@ -77,9 +76,8 @@ def body(request: Request) -> str | None:
 
 def jobs(text: str, queue: str, allow: Allow) -> Prepared | list[Prepared]:
     """A job or an array of them, checked and ready to store."""
-    variants: dict[object, Worker[..., Any]] = {}
     if not re.match(r"\s*\[", text):
-        return _job(_fields(text.encode(), _NOT_JOBS), queue, allow, variants)
+        return _job(_fields(text.encode(), _NOT_JOBS), queue, allow)
     first = _decode(_first_items, text, _NOT_JOBS)
     items = [item for item in msgspec.structs.astuple(first) if item]
     if not 1 <= len(items) <= MAX_JOBS:
@@ -87,29 +85,24 @@ def jobs(text: str, queue: str, allow: Allow) -> Prepared | list[Prepared]:
     prepared = []
     for index, item in enumerate(items):
         try:
-            prepared.append(_job(_fields(item, _NOT_JOBS), queue, allow, variants))
+            prepared.append(_job(_fields(item, _NOT_JOBS), queue, allow))
         except InvalidJob as error:
             field = error.field and f"{index}.{error.field}"
             raise InvalidJob(f"Item {index}: {error}", field) from None
     return prepared
 
 
-def _job(
-    fields: Fields, queue: str, allow: Allow, variants: dict[object, Worker[..., Any]]
-) -> Prepared:
-    """`variants` holds the workers, with their options, that earlier items have asked for."""
+def _job(fields: Fields, queue: str, allow: Allow) -> Prepared:
     args = bytes(fields.pop("args", b"null"))
-    key = (*fields, *map(bytes, fields.values()))
-    worker = variants.get(key)
-    if not worker:
-        worker = _worker(fields, queue, allow)
-        if sum(map(len, key)) <= SHARED_OPTIONS_BYTES:
-            variants[key] = worker
+    worker = _worker(fields, queue, allow)
+    return worker.prepare_named(_arguments(worker, args))
+
+
+def _arguments(worker: Worker[..., Any], args: bytes) -> Any:
     if _decode(partial(_exceeds, serialization.MAX_BYTES), args, "args cannot be read", "args"):
         raise InvalidJob(f"The arguments of {worker.name} are larger than 1 MiB.", "args")
     args = b"{}" if args == b"null" else args
-    named = _decode(worker.arguments.decode_request, args, "args must be an object", "args")
-    return worker.prepare_named(named)
+    return _decode(worker.arguments.decode_request, args, "args must be an object", "args")
 
 
 def _fields(data: bytes | msgspec.Raw, rule: str) -> Fields:
@@ -154,11 +147,9 @@ def schedule(text: str, allow: Allow) -> tuple[Worker[..., Any], dict[str, Any]]
     given = _values(fields, (*_KEYS, *_SCHEDULE_KEYS))
     own = {key: given[key] for key in _SCHEDULE_KEYS if key in given}
     own |= validation.clean({key: own.get(key) for key in _SPANS}, _SPANS, "key")
-    args = fields.pop("args", None)
+    args = bytes(fields.pop("args", b"null"))
     worker = _worker({key: fields[key] for key in fields.keys() - own}, given.get("queue"), allow)
-    named = bytes(args) if args and given["args"] is not None else b"{}"
-    own["args"] = _decode(worker.arguments.decode_request, named, "args must be an object", "args")
-    return worker, own
+    return worker, own | {"args": _arguments(worker, args)}
 
 
 def query(request: Request, checks: dict[str, validation.Check]) -> dict[str, Any]:

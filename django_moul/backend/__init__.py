@@ -106,12 +106,10 @@ class MoulBackend(BaseTaskBackend):
     def _worker(self, task: Task) -> TaskWorker:
         worker = registry.workers.get(task.module_path)
         # After its module is reloaded, a task may live on wherever it had been imported.
-        is_known = isinstance(worker, TaskWorker) and task.func in _declared
-        if not is_known:
+        if not (isinstance(worker, TaskWorker) and task.func in _declared):
             worker = TaskWorker(task, **self._options(task))
             registry.register(worker)
             _declared.add(task.func)
-        assert isinstance(worker, TaskWorker)
         return worker
 
 

@@ -11,12 +11,7 @@ from django.utils import timezone
 
 from django_moul import masking, serialization
 from django_moul.backend import results
-from django_moul.backend.framework import (
-    base,
-    normalize_json,
-    signal_modules,
-    task_backends,
-)
+from django_moul.backend.framework import base, normalize_json, signal_modules, task_backends
 from django_moul.backend.results import Result, Status, Task
 from django_moul.engine import drain
 from django_moul.engine.attempt.attempt import Attempt
@@ -42,7 +37,7 @@ class TaskWorker(Worker[..., Any]):
         self.task = task
         self.declared = declared
         masking.declare_task(task.module_path, _positional_names(task))
-        handler = self._async_handler() if iscoroutinefunction(task.func) else self._handler()
+        handler = self._handler()
         handler.__module__ = task.func.__module__
         handler.__qualname__ = task.func.__qualname__
         super().__init__(handler, **declared)
@@ -76,13 +71,7 @@ class TaskWorker(Worker[..., Any]):
             self._succeed(result, value)
             return value
 
-        return run
-
-    def _async_handler(self) -> Callable[..., Any]:
-        function = self.task.func
-        takes_context = self.task.takes_context
-
-        async def run(args: list[Any] = [], kwargs: dict[str, Any] = {}) -> Any:  # noqa: B006
+        async def arun(args: list[Any] = [], kwargs: dict[str, Any] = {}) -> Any:  # noqa: B006
             result = await sync_to_async(self._start)()
             context = [base.TaskContext(task_result=result)] if takes_context else ()
             try:
@@ -94,7 +83,7 @@ class TaskWorker(Worker[..., Any]):
             await sync_to_async(self._succeed)(result, value)
             return value
 
-        return run
+        return arun if iscoroutinefunction(function) else run
 
     def _start(self) -> Result:
         """The running job as a TaskResult, read from its row only if its claim is not enough."""
