@@ -81,9 +81,13 @@ def _mail_problems(settings: conf.Settings) -> Iterator[checks.CheckMessage]:
             paths[f"MAILERS[{name!r}]['OPTIONS']['backend']"] = options["backend"]
     for where, path in paths.items():
         try:
-            import_string(path)
+            found = import_string(path)
         except ImportError as error:
             yield checks.Error(f"{where}: {error}", id="django_moul.E002")
+            continue
+        if not isinstance(found, type) or getattr(found, "enqueues_mail", False):
+            message = f"{where}: {path} is not the class of a backend that sends mail."
+            yield checks.Error(message, id="django_moul.E002")
 
 
 def _workers_problems(settings: conf.Settings) -> Iterator[checks.CheckMessage]:

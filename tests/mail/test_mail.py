@@ -443,3 +443,12 @@ def test_a_mail_job_that_has_to_be_abandoned_enqueues_no_mail(smtp, site):
     reaches(Job.objects.get(), "retryable")
     until(lambda: "Timed out" in worker.output)
     assert Job.objects.count() == 1
+
+
+@pytest.mark.parametrize(
+    "path", ["django.core.mail.backends.smtp", "django_moul.mail.EmailBackend"]
+)
+def test_check_refuses_a_real_backend_that_could_not_send(settings, path):
+    settings.MOUL = {"MAIL_BACKEND": path}
+    (error,) = checks.run_checks(tags=["moul"])
+    assert f"{path} is not the class of a backend that sends mail" in error.msg
