@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from asgiref.sync import sync_to_async
+from django.utils.functional import cached_property
 
 from django_moul import serialization
 from django_moul.core.failures import storable
@@ -38,8 +39,6 @@ class PlainJob:
     interrupted_at = float("inf")
     saw_cancel = False  # Storing a step can show a cancel before the node has noticed it.
     reported: tuple[float, float | None, str] | None = None
-    _meta: dict[str, Any] | None = None
-    _masker: Masker | None = None
 
     def __init__(self, claim: Claim) -> None:
         self.claim = claim
@@ -64,25 +63,21 @@ class PlainJob:
     def max_attempts(self) -> int:
         return self.claim.max_attempts
 
-    @property
+    @cached_property
     def meta(self) -> dict[str, Any]:
-        if self._meta is None:
-            self._meta = serialization.loads(self.claim.meta)
-        return self._meta
+        return dict(serialization.loads(self.claim.meta))
 
-    @property
+    @cached_property
     def masker(self) -> Masker:
         """Knows the secrets in the job's arguments."""
-        if self._masker is None:
-            first, *others = [
-                (job.worker, serialization.loads(job.args), serialization.loads(job.meta))
-                for job in members([self.claim])
-            ]
-            masker = Masker(*first)
-            for job in others:
-                masker.add_job(*job)
-            self._masker = masker
-        return self._masker
+        first, *others = [
+            (job.worker, serialization.loads(job.args), serialization.loads(job.meta))
+            for job in members([self.claim])
+        ]
+        masker = Masker(*first)
+        for job in others:
+            masker.add_job(*job)
+        return masker
 
     @property
     def cancelled(self) -> bool:

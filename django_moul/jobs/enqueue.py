@@ -38,7 +38,7 @@ def enqueue_many(jobs: Iterable[Prepared]) -> list[str]:
         chunks = _in_chunks(db, jobs)
         # Making jobs runs the project's code, so the first chunk is made before any lock is taken.
         chunks = chain(list(islice(chunks, 1)), chunks)
-        sending.ids = _submit(db, chunks, now=not after_default.must_wait(db))
+        sending.ids = _defer(db, chunks) if after_default.must_wait(db) else _store(db, chunks)
     return sending.ids
 
 
@@ -52,22 +52,14 @@ def enqueue_within(db: Database, jobs: Iterable[Prepared]) -> list[str]:
 def _enqueue_one(prepared: Prepared) -> "models.Job":
     db = database()
     chunk = Chunk(db, [prepared], {})
-    is_stored = not after_default.must_wait(db)
-    _submit(db, [chunk], now=is_stored, is_one_statement=chunk.is_one_statement)
+    if after_default.must_wait(db):
+        _defer(db, [chunk])
+        return chunk.first()
+    _store(db, [chunk], is_one_statement=chunk.is_one_statement)
     job = chunk.first()
-    if is_stored and conf.settings().eager:
+    if conf.settings().eager:
         job.refresh_from_db()
     return job
-
-
-def _submit(
-    db: Database, chunks: Iterable[Chunk], *, now: bool, is_one_statement: bool = False
-) -> list[str]:
-    if now:
-        return _store(db, chunks, is_one_statement=is_one_statement)
-    later = _Deferred(db, list(chunks))
-    later.register()
-    return later.ids
 
 
 def _store(
@@ -141,21 +133,23 @@ def _in_chunks(db: Database, jobs: Iterable[Prepared]) -> Iterator[Chunk]:
         yield Chunk(db, chunk, ahead)
 
 
-class _Deferred:
-    """Jobs to store once the default database commits. What can be refused is refused now."""
+def _defer(db: Database, chunks: Iterable[Chunk]) -> list[str]:
+    """Store jobs once the default database commits. What can be refused is refused now."""
+    later = _Deferred(db, list(chunks))
+    if any(chunk.given_ids or chunk.dependencies for chunk in later.chunks):
+        earlier = after_default.pending(_Deferred)
+        later.check_ids({job_id for each in earlier for job_id in each.ids})
+    after_default.defer(later)
+    return later.ids
 
+
+class _Deferred:
     def __init__(self, db: Database, chunks: list[Chunk]) -> None:
         self.db = db
         self.chunks = chunks
         self.ids = [job_id for chunk in chunks for job_id in chunk.ids]
 
-    def register(self) -> None:
-        if any(chunk.given_ids or chunk.dependencies for chunk in self.chunks):
-            earlier = after_default.pending(_Deferred)
-            self._check_ids({job_id for each in earlier for job_id in each.ids})
-        after_default.defer(self)
-
-    def _check_ids(self, pending: set[str]) -> None:
+    def check_ids(self, pending: set[str]) -> None:
         """`pending` holds the ids of the jobs that this transaction has already enqueued."""
         for chunk in self.chunks:
             after.check_upstream(self.db, chunk.ids, chunk.dependencies, pending)

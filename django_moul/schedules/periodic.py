@@ -39,15 +39,9 @@ class Schedule:
         """The same in every process and every release, so keys and sets are put in order."""
         what = (self.args, self.worker.options.get("queue"))
         canonical = msgspec.json.encode(what, enc_hook=str, order="deterministic")
-        return digest(self.worker.name, self.description, canonical.decode())
-
-    @property
-    def description(self) -> str:
         when = self.timetable
-        return timetable.describe(when.cron, when.timezone, when.every, when.spread)
-
-    def next_tick(self, after: float) -> float:
-        return self.timetable.next_tick(after)
+        description = timetable.describe(when.cron, when.timezone, when.every, when.spread)
+        return digest(self.worker.name, description, canonical.decode())
 
     def prepare(self) -> Prepared:
         return self.worker.prepare_named(self.args)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from zoneinfo import ZoneInfo
 
 from asgiref.sync import sync_to_async
-from django.db.models import QuerySet
 
 from django_moul import models, serialization, validation
 from django_moul.core import transitions
@@ -118,18 +117,14 @@ async def aunschedule(name: str) -> bool:
 
 
 def remove(name: str, scope: str) -> bool:
-    found = find(name, scope)
-    return after_default.write(partial(_delete, found), foresee=found.exists)
+    found = models.Schedule.objects.filter(pk=_id_of(name, scope))
 
+    def delete() -> bool:
+        with database().transaction():
+            deleted, _ = found.delete()
+        return bool(deleted)
 
-def _delete(found: "QuerySet[models.Schedule]") -> bool:
-    with database().transaction():
-        deleted, _ = found.delete()
-    return bool(deleted)
-
-
-def find(name: str, scope: str) -> "QuerySet[models.Schedule]":
-    return models.Schedule.objects.filter(pk=_id_of(name, scope))
+    return after_default.write(delete, foresee=found.exists)
 
 
 def parse_timing(**timing: Any) -> Timetable:

@@ -71,7 +71,7 @@ def describe(cron: str | None, timezone: object, every: float | None, spread: fl
     return f"{words}, spread over {spread:.10g} s" if spread else words
 
 
-def parse(*, cron: Any, every: Any, timezone: Any, spread: Any, seed: str = "") -> Timetable:
+def parse(*, cron: Any, every: Any, timezone: Any, spread: Any) -> Timetable:
     """Check a timetable as a user gives it."""
     if (cron is None) == (every is None):
         raise InvalidJob("A schedule takes either cron or every.", "cron")
@@ -80,7 +80,7 @@ def parse(*, cron: Any, every: Any, timezone: Any, spread: Any, seed: str = "") 
     given = {"cron": cron, "every": every, "spread": spread}
     if cron is not None:
         given["timezone"] = timezone or settings.TIME_ZONE or "UTC"
-    return Timetable(**validation.clean(given, _CHECKS, "option"), seed=seed)
+    return Timetable(**validation.clean(given, _CHECKS, "option"))
 
 
 def _next_cron_tick(cron: str, zone: tzinfo, after: float) -> float:

@@ -31,7 +31,7 @@ def ticks(cron, zone, start, hours):
     moment = datetime.fromisoformat(start).replace(tzinfo=ZoneInfo(zone)).timestamp()
     end = moment + hours * 3600
     found = []
-    while (moment := schedule.next_tick(moment)) <= end:
+    while (moment := schedule.timetable.next_tick(moment)) <= end:
         found.append(f"{datetime.fromtimestamp(moment, ZoneInfo(zone)):%d %H:%M%z}")
     return found
 

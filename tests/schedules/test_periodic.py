@@ -64,7 +64,7 @@ def test_the_next_tick_from_inside_a_repeated_hour(cron, after, expected):
     periodic(cron=cron, timezone=BERLIN)(report)
     (schedule,) = schedules.values()
     after, expected = (datetime.fromisoformat(f"2030-10-{time}") for time in (after, expected))
-    assert schedule.next_tick(after.timestamp()) == expected.timestamp()
+    assert schedule.timetable.next_tick(after.timestamp()) == expected.timestamp()
 
 
 @pytest.mark.parametrize("zone", ["America/Los_Angeles", "Asia/Tokyo"])
@@ -135,7 +135,7 @@ def test_a_range_of_weekdays_may_end_on_sunday(days, expected):
     moment = datetime(2030, 1, 7, tzinfo=UTC).timestamp()  # A Monday.
     end = moment + 7 * 86400
     found = []
-    while (moment := schedule.next_tick(moment)) < end:
+    while (moment := schedule.timetable.next_tick(moment)) < end:
         found.append(f"{datetime.fromtimestamp(moment, UTC):%a}")
     assert found == expected.split()
 
@@ -221,7 +221,7 @@ def test_periodic_goes_above_worker():
 def test_case_and_spaces_do_not_matter(cron):
     periodic(cron=cron, timezone=" europe/berlin")(report)
     (schedule,) = schedules.values()
-    assert schedule.next_tick(0) == datetime(1970, 1, 2, tzinfo=BERLIN).timestamp()
+    assert schedule.timetable.next_tick(0) == datetime(1970, 1, 2, tzinfo=BERLIN).timestamp()
 
 
 def serve(kind):
