@@ -14,7 +14,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import psutil
 from django.conf import settings
@@ -37,7 +37,7 @@ def with_worker(
     *,
     queues: str | Sequence[str] | None = None,
     concurrency: int | None = None,
-    processes: int | None = None,
+    processes: int | Literal["auto"] | None = None,
     max_jobs: int | None = None,
     max_memory: int | None = None,
     verbosity: int | None = None,

@@ -19,7 +19,10 @@ _RUNNING: dict[str, dict[str, Any]] = {
         "help": "Serve only these. A cap limits a queue's share of each process's slots.",
     },
     "--concurrency": {"type": int, "metavar": "N", "help": "Slots in each process (default 10)."},
-    "--processes": {"type": int, "metavar": "N", "help": "Processes that run jobs (default 1)."},
+    "--processes": {
+        "metavar": "N|auto",
+        "help": "Processes that run jobs (default 1). With auto, one for each core.",
+    },
     "--burst": {"action": "store_true", "help": "Exit when nothing is due."},
     "--reload": {"action": "store_true", "help": "Restart when code changes; for development."},
     "--max-jobs": {"type": int, "metavar": "N", "help": "Replace a process after this many jobs."},
@@ -143,6 +146,15 @@ def _queues(given: Any) -> Mapping[str, int | None]:
     return found
 
 
+def _processes(given: Any) -> int | str:
+    text = str(given).strip().lower()
+    if text == "auto":
+        return text
+    if not re.fullmatch("[0-9]{1,4}", text) or not 1 <= int(text) <= 1000:
+        raise ValueError("must be auto, or a whole number from 1 to 1000")
+    return int(text)
+
+
 def _trimmed(check: validation.Check) -> validation.Check:
     return lambda value: check(value.strip() if isinstance(value, str) else value)
 
@@ -150,7 +162,7 @@ def _trimmed(check: validation.Check) -> validation.Check:
 _CHECKS: dict[str, validation.Check] = {
     "queues": _queues,
     "concurrency": validation.integer(1, 10_000),
-    "processes": validation.integer(1, 1000),
+    "processes": _processes,
     "max_jobs": validation.integer(1, 10**12),
     "max_memory": validation.integer(1, 10**9),
     "limit": validation.integer(1, 10**9),

@@ -60,13 +60,21 @@ def _supervise(command: BaseCommand, given: Namespace) -> None:
         max_memory_mb=given.max_memory,
     )
     _point_out_misspelt_queues(command, config.queues)
-    processes = given.processes or 1
+    processes = _usable_cores() if given.processes == "auto" else given.processes or 1
     modules = {worker.function.__module__ for worker in registry.workers.values()}
     launch = choose_launch(given.verbosity, modules)
     if given.verbosity:
         command.stdout.write(_banner(config, processes))
         command.stdout.flush()
     supervise(config, processes, launch)
+
+
+def _usable_cores() -> int:
+    """Unlike `os.process_cpu_count`, loky allows for a container's CPU quota."""
+    # Importing loky changes `multiprocessing`, so it stays out of the processes that run jobs.
+    import loky
+
+    return int(loky.cpu_count())
 
 
 def _refuse_green_threads() -> None:

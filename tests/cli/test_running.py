@@ -37,6 +37,21 @@ def test_a_burst_prints_each_cause_once_and_never_arguments(site):
     assert not unwanted & set(modules.get_result())
 
 
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="It needs Linux.")
+@pytest.mark.parametrize("cores", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_auto_starts_a_node_for_each_core_that_it_may_use(site, cores):
+    modules = loaded_modules.enqueue()
+    allowed = os.sched_getaffinity(0)
+    chosen = sorted(allowed)[:cores]
+    os.sched_setaffinity(0, chosen)  # The worker inherits this.
+    try:
+        output = site.burst("--processes", " Auto").output
+    finally:
+        os.sched_setaffinity(0, allowed)
+    assert f"\n{len(chosen)} node" in output
+    assert "loky" not in modules.get_result()
+
+
 def test_the_projects_logging_is_neither_doubled_nor_swallowed(site, tmp_path):
     file = {"class": "logging.FileHandler", "filename": str(tmp_path / "log")}
     console = {"class": "logging.StreamHandler", "level": "ERROR"}
