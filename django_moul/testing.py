@@ -33,10 +33,7 @@ def assert_enqueued(
     """
     found = resolve(getattr(worker, "module_path", worker))  # type: ignore[arg-type]
     jobs = Job.objects.filter(worker=found.name, state__in=UNSTARTED).order_by("sequence")
-    wanted = {
-        name: serialization.loads(serialization.encode(value))
-        for name, value in (args or {}).items()
-    }
+    wanted = {name: _as_stored(found, name, value) for name, value in (args or {}).items()}
     matches = [
         job for job in jobs.filter(**fields) if wanted.items() <= _arguments(found, job).items()
     ]
@@ -48,6 +45,11 @@ def assert_enqueued(
             f"{wanted | fields}, found {len(matches)}. Its jobs yet to start:{others}"
         )
     return matches
+
+
+def _as_stored(worker: Worker[..., Any], name: str, value: object) -> object:
+    codec = worker.arguments.models.get(name)
+    return serialization.loads(codec.encode(value) if codec else serialization.encode(value))
 
 
 def _arguments(worker: Worker[..., Any], job: Job) -> dict[str, Any]:

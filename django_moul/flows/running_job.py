@@ -46,6 +46,7 @@ class RunningJob(PlainJob):
     suspension: Suspension | None = None  # Once set, the job waits, whatever the handler does next.
     # The `transaction_depths` before the attempt began. Only drain() starts one in a transaction.
     outer_depths: Mapping[str, int] = {}
+    takes_models = False
     step_writer: StepWriter | None = None
     _step_log: StepLog | None = None
 
@@ -221,6 +222,11 @@ class RunningJob(PlainJob):
             why = (
                 f"after the failure of step {min(self._steps.failed)!r} was caught, since the next "
                 "attempt might take another branch. Catch it inside the step, and return a value"
+            )
+        elif self.takes_models:
+            why = (
+                "in a handler that takes model instances, since a row may change between its runs. "
+                "Take the primary key, and read the row in a step"
             )
         elif self._is_in_transaction():
             why = (

@@ -19,6 +19,8 @@ from asgiref.sync import SyncToAsync
 
 from django_moul import serialization, validation
 from django_moul.exceptions import InvalidJob
+from django_moul.jobs import model_arguments
+from django_moul.jobs.model_arguments import ModelCodec
 from django_moul.serialization import Codec, structure
 from django_moul.validation import signature
 
@@ -42,7 +44,8 @@ class Arguments:
     def __init__(self, function: Callable[..., Any], worker: str) -> None:
         self.worker = worker
         self.signature = signature(function)
-        self.codecs: dict[str, Codec] = {}
+        self.codecs: dict[str, Codec | ModelCodec] = {}
+        self.models: dict[str, ModelCodec] = {}  # Those of the codecs that carry model instances.
         self.other: Codec | None = None  # The codec of `**kwargs`.
         self.rest: str | None = None  # The name of `*args`.
         self.positional: list[str] = []
@@ -73,7 +76,9 @@ class Arguments:
             self.positional.append(name)
         if parameter.kind in (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL):
             self.by_name = False
-        self.codecs[name] = Codec(annotation)
+        if model_codec := model_arguments.codec_for(annotation):
+            self.models[name] = model_codec
+        self.codecs[name] = model_codec or Codec(annotation)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """A call's arguments by name. `Signature.bind` would cost as much as all of `prepare`."""
@@ -251,6 +256,8 @@ class _CallAsMade(Arguments):
         """The labels of a wrapper's positions, given those of the function inside it."""
         own = wrapper.positional
         for name, inner_name in zip(own, inner, strict=False):
+            if inner_name in self.models:
+                continue  # A wrapper that has another name for a row may well want its key.
             if name not in self.codecs and inner_name not in own:  # It may only be renamed.
                 self.codecs[name] = self.codecs.get(inner_name, serialization.PLAIN)
         return own + [name for name in inner[wrapper.supplied :] if name not in own]
@@ -287,6 +294,8 @@ class _CallAsMade(Arguments):
         return labels
 
     def _fits(self, label: str, value: object) -> bool:
+        if label in self.models and self.models[label].is_bare_key(value):
+            return False  # A wrapper that loads the row itself must be given the key.
         try:
             (self.codecs.get(label) or self._other(label)).encode(value)
         except ValueError:

@@ -12,7 +12,8 @@ import msgspec
 
 from django_moul import serialization, validation
 from django_moul.exceptions import InvalidJob
-from django_moul.jobs.arguments import POSITIONAL, Arguments
+from django_moul.jobs import model_arguments
+from django_moul.jobs.arguments import POSITIONAL, Arguments, resolve
 from django_moul.jobs.insert import Template
 from django_moul.options import Duration
 from django_moul.rules.limits import Limit, digest
@@ -53,6 +54,16 @@ class Debounce:
 def check_format(key: str, function: Callable[..., Any], worker: str, option: str) -> None:
     """Refuse a key format that could fit none of this function's jobs."""
     parameters = signature(function).parameters
+    for field in _fields_in(key):
+        name, _, attribute = field.partition(".")
+        if attribute and name in parameters:
+            codec = model_arguments.codec_for(resolve(function, parameters[name].annotation))
+            if codec and attribute not in ("pk", codec.model._meta.pk.attname):
+                raise InvalidJob(
+                    f"The key {key!r} of {worker} cannot read {field}, since a job stores only the "
+                    f"primary key. Use {{{name}}}, or pass that value as another argument.",
+                    option,
+                )
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
     known = [*parameters, "meta"]
@@ -73,9 +84,12 @@ def refuse_doubt(formats: Collection[str], in_doubt: list[str], worker: str) -> 
             )
 
 
+def _fields_in(key: str) -> list[str]:
+    return [field for _, field, _, _ in Formatter().parse(key) if field is not None]
+
+
 def _names_in(key: str) -> list[str]:
-    fields = [field for _, field, _, _ in Formatter().parse(key) if field is not None]
-    return [re.split(r"[.[]", field)[0] for field in fields]
+    return [re.split(r"[.[]", field)[0] for field in _fields_in(key)]
 
 
 def check_secret(name: str, fair: str | None, function: Callable[..., Any], worker: str) -> None:

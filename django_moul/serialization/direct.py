@@ -54,7 +54,11 @@ def _simplify(value: Any) -> object:
     if is_pydantic(type(value)):
         return msgspec.Raw(value.model_dump_json(by_alias=False, round_trip=True))
     if isinstance(value, Model | QuerySet):
-        raise TypeError("a model instance or queryset; pass primary keys")
+        raise TypeError(
+            "a model instance or queryset; pass primary keys. Only a worker's parameter that is "
+            "annotated with a model, or a list of one, takes instances, and the model must be "
+            "imported at run time"
+        )
     if isinstance(value, Promise):
         raise TypeError("a lazy string; pass str() of it")
     raise TypeError(f"a value of type {type(value).__name__}; pass plain data")

@@ -1,3 +1,5 @@
+from uuid import uuid4
+
 from django.db import models
 
 
@@ -24,3 +26,30 @@ class Mention(models.Model):
 
 class Folder(models.Model):
     jobs = models.ManyToManyField("django_moul.Job", db_constraint=False)
+
+
+class ListedManager(models.Manager):
+    def get_queryset(self):
+        return super().get_queryset().filter(is_listed=True)
+
+
+class Item(models.Model):
+    visits = models.IntegerField(default=0)
+    is_listed = models.BooleanField(default=True)
+
+    objects = ListedManager()
+
+    class Meta:
+        ordering = ["-id"]
+
+
+class Ticket(models.Model):
+    id = models.UUIDField(primary_key=True, default=uuid4)
+    visits = models.IntegerField(default=0)
+
+
+class Reading(models.Model):
+    pk = models.CompositePrimaryKey("day", "meter")
+    day = models.DateField()
+    meter = models.IntegerField()
+    visits = models.IntegerField(default=0)

@@ -17,7 +17,7 @@ def write(request):
     with translation.override(request.POST["language"]):
         published = publishing.publish.enqueue(note.pk)
         tell_readers(request, note)
-    announced = publishing.announce.using(after=published).enqueue(note.pk)
+    announced = publishing.announce.using(after=published).enqueue(note)
     if "regret" in request.POST:
         raise ValueError("The view failed after enqueueing.")
     return JsonResponse({"published": published.id, "announced": announced.id})

@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
-from django.contrib.auth.models import User
+from django.contrib.auth.models import AbstractUser, User
 from django.http import QueryDict
 from django.utils.safestring import mark_safe
 from django.utils.translation import gettext_lazy
@@ -111,7 +111,7 @@ def nested(depth):
         (Any, "\\u0000 %s ? 😀 '\""),
         (Any, nested(64)),
         ("OnlyForTypeCheckers", {"plain": "json"}),
-        (User, 7),
+        (AbstractUser, 7),
         (Point, Point(1, 2)),
         (str | UUID, "text"),
         (UUID | str, UUID(int=7)),
@@ -125,7 +125,7 @@ def nested(depth):
         (list[int] | list[date], [MIDNIGHT.date()]),
         (dict[int, tuple[UUID | str, ...]], {1: (UUID(int=7), str(UUID(int=7)))}),
         (list[Event], [Event(MIDNIGHT, UUID(int=7)), Event(MIDNIGHT.date(), "me")]),
-        (list[User] | None, [7]),
+        (list[AbstractUser] | None, [7]),
         (Customer, ADA),
         (dict[str, Customer] | None, {"a": Customer(fullName="Bo", friends=[ADA])}),
         (Login | Customer, ADA),
@@ -214,7 +214,7 @@ def test_a_time_in_a_repeated_hour_keeps_its_instant():
     ("annotation", "value", "why"),
     [
         (Any, User(), "pass primary keys"),
-        (User, User(), "pass primary keys"),
+        (User, User(), "not saved"),
         (Any, [float("nan")], "no such number"),
         (float, float("inf"), "no such number"),
         (str, gettext_lazy("Yes"), "lazy string"),

@@ -22,6 +22,7 @@ from django_moul.core import callbacks
 from django_moul.core.failures import Failure
 from django_moul.core.outcomes import Claim, Ending, Outcome, is_final
 from django_moul.engine.attempt.job_logging import LogBuffer, log_failure
+from django_moul.engine.attempt.rows import loading_first
 from django_moul.exceptions import CannotRun, Discard, InvalidJob, Retry, Snooze
 from django_moul.flows.running_job import RunningJob
 from django_moul.flows.step_writer import StepWriter
@@ -80,6 +81,20 @@ class Attempt(RunningJob):
         assert self.handler
         arguments = self.handler.arguments
         named = arguments.decode(self.claim.args)
+        if not arguments.models:
+            return self._with_arguments(named)
+        self.takes_models = not arguments.models.keys().isdisjoint(named)
+        return loading_first(
+            self.handler,
+            [named],
+            lambda rows: self._with_arguments(rows.put_into(named))(),
+            attempt=self.attempt,
+            is_async=self.is_async,
+        )
+
+    def _with_arguments(self, named: dict[str, Any]) -> Call:
+        assert self.handler
+        arguments = self.handler.arguments
         if arguments.by_name:
             return partial(self.handler.function, **named)
         return partial(self.handler.function, *arguments.take_positional(named), **named)

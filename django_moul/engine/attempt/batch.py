@@ -11,9 +11,11 @@ from msgspec.structs import replace
 
 from django_moul.core.outcomes import Claim, Ending, Outcome, members
 from django_moul.engine.attempt.attempt import Attempt, Call, Surroundings
-from django_moul.exceptions import CannotRun, InvalidJob
+from django_moul.engine.attempt.rows import loading_first
+from django_moul.exceptions import CannotRun, Discard, InvalidJob
 from django_moul.jobs.arguments import POSITIONAL
 from django_moul.jobs.batching import BatchItem
+from django_moul.jobs.model_arguments import Rows
 from django_moul.jobs.worker import Worker
 from django_moul.masking import Masker
 
@@ -35,7 +37,7 @@ class BatchAttempt(Attempt):
         self._batching = handler.batching
         self.is_async = handler.batching.is_async
         self._given: list[Claim] = []  # The jobs that the handler is given.
-        self._unfit: list[Outcome] = []  # The outcomes of those whose arguments no longer fit.
+        self._unfit: list[Outcome] = []  # The outcomes of those that it cannot be given.
         self._failures: list[tuple[Attempt, Outcome]] = []  # Of single jobs, to be reported.
 
     def bind(self) -> Call:
@@ -53,6 +55,29 @@ class BatchAttempt(Attempt):
                 named.pop(POSITIONAL, None)
                 items.append(BatchItem(job.id, named, job.attempt))
                 self._given.append(job)
+        if not arguments.models:
+            return self._with_items(items)
+        return loading_first(
+            self._worker,
+            [item.args for item in items],
+            lambda rows: self._with_items(self._loaded(items, rows))(),
+            attempt=self.attempt,
+            is_async=self.is_async,
+        )
+
+    def _loaded(self, items: list[BatchItem], rows: Rows) -> list[BatchItem]:
+        """The items with their rows. A job whose row is missing is discarded, and no other."""
+        loaded = []
+        for job, item in zip(list(self._given), items, strict=True):
+            try:
+                loaded.append(replace(item, args=rows.put_into(item.args)))
+            except Discard as missing:
+                single = _Member(job, self)
+                self._unfit.append(self._note(single, single.failed(missing)))
+                self._given.remove(job)
+        return loaded
+
+    def _with_items(self, items: list[BatchItem]) -> Call:
         if not items:
             return _do_nothing_async if self.is_async else lambda: None
         # A tuple, since results are matched by position and the handler must not reorder them.

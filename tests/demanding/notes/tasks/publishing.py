@@ -30,7 +30,7 @@ def as_editor(function):
 
 @worker(atomic=True, backoff=lambda attempt: 0)
 @with_note
-def publish(note):
+def publish(note: Note):
     note.link += reverse("notes")
     note.save()
     if current_job().attempt == 1:
@@ -40,8 +40,8 @@ def publish(note):
 
 
 @worker
-@with_note
-def announce(note):
+def announce(note: Note):
+    """Each customer's note has the same key, so only its own schema gives the right text."""
     return [note.text, note.link, cache.get(note.text)]
 
 
