@@ -86,7 +86,7 @@ def fill(rows: int) -> None:
             WHEN {is_dead} THEN 'discarded' ELSE 'scheduled' END""",
         "completed_at": f"CASE WHEN {is_completed} THEN job.inserted_at END",
         "discarded_at": f"CASE WHEN {is_dead} THEN job.inserted_at END",
-        "error": f"CASE WHEN {is_dead} THEN 'OSError' END",
+        "error": f"CASE WHEN {is_dead} THEN 'OSError: Connection reset by peer' END",
         "cause": f"CASE WHEN {is_dead} THEN 'OSError' END",
         "args": joined(
             """'{"number":'""", number, """',"to":"user'""", number, """'@example.com"}'"""
@@ -187,7 +187,8 @@ def measure(env: dict[str, str]) -> Iterator[tuple[str, float]]:
 
     def start(*apps: str) -> float:
         apps = (*(app for app in settings.INSTALLED_APPS if app.startswith("django.")), *apps)
-        configure = f"django.conf.settings.configure(INSTALLED_APPS={apps})"
+        databases = {"default": {"ENGINE": connection.settings_dict["ENGINE"]}}
+        configure = f"django.conf.settings.configure(INSTALLED_APPS={apps}, DATABASES={databases})"
         return ms(python("-c", f"import django.conf; {configure}; django.setup()"))
 
     yield "added to a site's start-up", start("django_moul") - start()

@@ -32,10 +32,12 @@ class MoulConfig(AppConfig):
 
         dates.install()
         connection_created.connect(set_up)
-        # A node must know the django.tasks backend before it meets a task.
+        # A node must know the django.tasks backend before it meets a task. Django's own backends,
+        # one of which is the default, would only load a framework that the site may never use.
         for params in getattr(settings, "TASKS", {}).values():
             with suppress(ImportError, KeyError):  # Django reports these when it is used.
-                import_string(params["BACKEND"])
+                if not params["BACKEND"].startswith("django.tasks."):
+                    import_string(params["BACKEND"])
         autodiscover_modules("workers")
         for app in apps.get_app_configs():
             for module in _our_task_modules(app):

@@ -11,13 +11,13 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from django.db import connections
-from django.db.backends.sqlite3 import base as sqlite_backend
 from django.db.models.functions.datetime import TruncBase as TruncBase  # Of TruncDate and the rest.
+from django.db.utils import load_backend
 
 
 def sqlite_module() -> Any:
     """The driver through which Django's SQLite backend connects. Some sites put in another."""
-    return sqlite_backend.Database  # type: ignore[attr-defined]
+    return load_backend("django.db.backends.sqlite3").Database
 
 
 def sqlite_time_in_zone(sql: str, params: Any, zone: str) -> tuple[str, tuple[Any, ...]]:

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from django.conf import settings
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -116,6 +117,15 @@ class JSONTextField(models.JSONField):
     def select_format(self, compiler: Any, sql: str, params: Any) -> Any:
         """Read the text itself, since the cast that lookups need would reorder its keys."""
         return sql.removesuffix("::jsonb"), params
+
+    def from_db_value(self, value: Any, expression: Any, connection: BaseDatabaseWrapper) -> Any:
+        """Read with msgspec, which wrote it and is several times as quick as Django's decoder."""
+        if isinstance(value, str):
+            try:
+                return serialization.loads(value)
+            except msgspec.DecodeError:
+                pass  # A key's lookup may give bare text, which Django knows what to do with.
+        return super().from_db_value(value, expression, connection)
 
     def get_db_prep_value(
         self, value: Any, connection: BaseDatabaseWrapper, prepared: bool = False

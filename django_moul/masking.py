@@ -161,7 +161,8 @@ class Masker:
                 if is_secret(names[min(place, len(names) - 1)]):
                     self._add(value)
                     args["args"][place] = MASK
-        self._add_named([args, meta])
+        self._add_named(args)
+        self._add_named(meta)
         return args
 
     def add_step(self, name: str, value: Any) -> None:
@@ -181,7 +182,7 @@ class Masker:
                 # An error would quote the value, which is only the start or a part of that text.
                 parts = [*_UNPUNCTUATED.findall(hidden)[:1], *_LIKE_A_TOKEN.findall(hidden)]
                 self._add_texts({hidden, *parts, *map(unquote, parts)})
-        elif isinstance(value, dict | list):
+        elif value and isinstance(value, dict | list):
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 self._add_named(key)
                 (self._add if _holds_secret(value, key) else self._add_named)(item)

@@ -15,7 +15,6 @@ from django.conf import settings
 from django.core.cache import caches
 from django.core.handlers.base import BaseHandler
 from django.db import connections
-from django.db.backends.sqlite3 import base as sqlite
 from django.db.models.functions import Extract
 from django.db.models.functions.datetime import TruncBase
 from django.db.models.lookups import YearLookup
@@ -33,7 +32,8 @@ def sqlite_connections(wrap: Wrap) -> None:
     A backend that opens connections in its own way, as one for SQLCipher does, never gets here.
     """
     if _settings_of("sqlite"):
-        _patch(sqlite.DatabaseWrapper, "get_new_connection", wrap)
+        backend = load_backend("django.db.backends.sqlite3")  # Other sites need not import it.
+        _patch(backend.DatabaseWrapper, "get_new_connection", wrap)
 
 
 def atomic_views(wrap: Wrap) -> None:
@@ -113,7 +113,7 @@ def cache_creation(create: Callable[[str], Any]) -> Callable[[str], Any]:
 
 def refuse_sqlite_connections(refuse: Method) -> None:
     """The child inherits the locks of threads that it does not have."""
-    _patch(sqlite.DatabaseWrapper, "get_new_connection", lambda original: refuse)
+    sqlite_connections(lambda original: refuse)
 
 
 # How a patch is made

@@ -30,6 +30,7 @@ FIELDS = (
     *("id", "state", "queue", "worker", "args", "meta", "tags", "errors", "result", "progress"),
     *("attempt", "max_attempts", "priority", "attempted_by", *TIMES),
 )
+_READ = (*FIELDS, "waits_for", "wait_step")
 _OMITTED = ("id", "declared", "status", "when")  # Of a schedule's entry.
 
 
@@ -38,11 +39,12 @@ def job(instance: Job, request: Request) -> dict[str, Any]:
 
 
 def jobs(ids: list[str], request: Request) -> dict[str, dict[str, Any]]:
-    found = Job.objects.filter(pk__in=ids).only(*FIELDS, "waits_for", "wait_step")
+    # Named rows read like jobs, and a thousand model instances would cost more than all the rest.
+    found = Job.objects.filter(pk__in=ids).values_list(*_READ, named=True)
     return _all_shown(list(found), request)
 
 
-def _all_shown(found: list[Job], request: Request) -> dict[str, dict[str, Any]]:
+def _all_shown(found: list[Any], request: Request) -> dict[str, dict[str, Any]]:
     """A user sees what the admin would show. Only the admin key reads secrets."""
     waits = timeline.current_waits(found)
     masker_of = {} if permissions.has_key(request) else masked.maskers_of(found)

@@ -64,9 +64,10 @@ def list_failed(command: BaseCommand, given: Namespace) -> None:
     causes = Counter[tuple[str, str, str, str | None]]()
 
     def rows() -> Iterator[tuple[object, ...]]:
-        for job, _, error, _ in _summaries(_oldest_first(jobs)):
-            causes[job.queue, job.worker, job.cause, job.raised_in] += 1
-            yield job.id, job.queue, job.worker, job.attempt, iso(job.discarded_at), error
+        for ids in chunks(_oldest_first(jobs), JOBS_READ_AT_ONCE):
+            for job in masked.dead_letters(ids):
+                causes[job.queue, job.worker, job.cause, job.raised_in] += 1
+                yield job.id, job.queue, job.worker, job.attempt, iso(job.discarded_at), job.error
 
     header = ("ID", "QUEUE", "WORKER", "ATTEMPTS", "DISCARDED", "ERROR")
     if not write_table(command, header, rows()):

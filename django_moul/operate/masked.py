@@ -5,6 +5,7 @@ A job's steps are read too. A flow often signs in at one step, and later quotes 
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.db.models.functions import Substr
@@ -29,6 +30,21 @@ _STEPS = f"""SELECT job_id, name, ({_VALUE}) FROM (
             ROW_NUMBER() OVER (PARTITION BY job_id ORDER BY id) AS place
         FROM moul_step WHERE job_id @in_list
     ) AS numbered WHERE place <= {STEPS_AT_EACH_END} OR place > total - {STEPS_AT_EACH_END}"""
+_DEAD_LETTERS = f"""SELECT id, queue, worker, attempt, discarded_at, cause, raised_in, error, meta,
+        SUBSTR(@args, 1, {MAX_SUMMARISED_CHARACTERS}),
+        SUBSTR(result, 1, {MAX_SUMMARISED_CHARACTERS})
+    FROM @by_id(moul_job) WHERE id @in_list"""
+
+
+class DeadLetterRow(NamedTuple):
+    id: str
+    queue: str
+    worker: str
+    attempt: int
+    discarded_at: datetime
+    cause: str
+    raised_in: str | None
+    error: str | None
 
 
 class Summary(NamedTuple):
@@ -60,23 +76,51 @@ def summaries(ids: list[str]) -> list[Summary]:
     waits = timeline.current_waits(found.values())
     steps = step_values(found)
     return [
-        _summary(job, job.start_of_args, job.start_of_result or "null", waits.get(id), steps[id])
+        _summary(job, job.start_of_args, job.start_of_result, waits.get(id), steps[id])
         for id in ids
         if (job := found.get(id))
     ]
 
 
 def _summary(
-    job: Job, args: str, result: str, wait: Entry | None, steps: dict[str, Any]
+    job: Job, args: str, result: str | None, wait: Entry | None, steps: dict[str, Any]
 ) -> Summary:
-    if max(len(args), len(result)) >= MAX_SUMMARISED_CHARACTERS:
-        # A cause is masked before it is stored. The rest cannot be without all the job's secrets.
+    masker = _masker_unless_cut(job.worker, args, job.meta, result, steps)
+    if not masker:
         return Summary(job, None, job.cause, None)
-    masker = Masker(
-        job.worker, serialization.loads(args), job.meta, serialization.loads(result), steps
-    )
     error = job.error and masker.error_line(job.error)
     return Summary(job, masker.named_args, error, wait and wait.masked(masker))
+
+
+def dead_letters(ids: list[str]) -> list[DeadLetterRow]:
+    """As `summaries`, for a list that may run to every dead job, and so builds no instances.
+
+    A job that has been retried since its id was read is left out too.
+    """
+    db = database()
+    steps = step_values(ids)
+    found = {}
+    for row in db.rows(_DEAD_LETTERS, ids):
+        id, queue, worker, attempt, discarded_at, cause, raised_in, error, meta, args, result = row
+        if discarded_at:
+            masker = _masker_unless_cut(worker, args, serialization.loads(meta), result, steps[id])
+            error = error and masker.error_line(error) if masker else cause
+            moment = db.moment(discarded_at)
+            found[id] = DeadLetterRow(id, queue, worker, attempt, moment, cause, raised_in, error)
+    return [found[id] for id in ids if id in found]
+
+
+def _masker_unless_cut(
+    worker: str, args: str, meta: Any, result: str | None, steps: dict[str, Any]
+) -> Masker | None:
+    """None if only the start of the JSON was read, since masking needs all of a job's secrets.
+
+    The job's cause can still be shown: that is masked before it is stored.
+    """
+    result = result or "null"
+    if max(len(args), len(result)) >= MAX_SUMMARISED_CHARACTERS:
+        return None
+    return Masker(worker, serialization.loads(args), meta, serialization.loads(result), steps)
 
 
 def step_values(ids: Iterable[str]) -> defaultdict[str, dict[str, Any]]:
