@@ -1,16 +1,18 @@
 """Per-minute totals of attempts, for charts and metrics that need not read the jobs.
 
-A histogram counts durations by the least bound that they do not exceed. Its keys are those bounds
-as text, so a stored histogram keeps its meaning if the bounds ever change.
+A histogram's keys are durations that were measured, as text. Of each bucket it keeps the shortest,
+with a count of one, and the longest, with the count of the rest. So it is small, its buckets'
+counts are exact, and no percentile lies outside what was measured.
 """
 
 import math
 import time
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from itertools import groupby
 
 from django.db.models import QuerySet, Sum
 
@@ -37,8 +39,6 @@ COARSE_BOUNDS = (
 _STEPS = (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 _FINE_BOUNDS = [float(f"{step}e{power}") for power in range(-3, 6) for step in _STEPS]
 BOUNDS = sorted({*COARSE_BOUNDS, *_FINE_BOUNDS, math.inf})
-
-_KEYS = [f"{bound:g}" for bound in BOUNDS]
 
 
 @dataclass
@@ -70,8 +70,8 @@ class Attempts:
         total.failed += self.failed
         total.run_seconds += self.run_seconds
         total.wait_seconds += self.wait_seconds
-        total.run_histogram = Counter(total.run_histogram) + self.run_histogram
-        total.wait_histogram = Counter(total.wait_histogram) + self.wait_histogram
+        total.run_histogram = _merged(total.run_histogram or {}, self.run_histogram)
+        total.wait_histogram = _merged(total.wait_histogram or {}, self.wait_histogram)
 
 
 class Totals:
@@ -109,6 +109,10 @@ def current_minute() -> int:
     return int(time.time() // 60)
 
 
+def first_recent_minute() -> int:
+    return current_minute() - RECENT_MINUTES
+
+
 def recent() -> dict[QueueAndWorker, Attempts]:
     """The counts of each worker that has ended an attempt lately, without its durations."""
     rows = _recent().values_list("queue", "worker").annotate(Sum("completed"), Sum("failed"))
@@ -129,7 +133,7 @@ def recent_histograms(names: Collection[QueueAndWorker]) -> dict[QueueAndWorker,
 
 
 def _recent() -> QuerySet["models.Total"]:
-    return models.Total.objects.filter(minute__gte=current_minute() - RECENT_MINUTES)
+    return models.Total.objects.filter(minute__gte=first_recent_minute())
 
 
 def _stored(keys: set[tuple[int, str, str]]) -> dict[tuple[int, str, str], "models.Total"]:
@@ -151,8 +155,25 @@ def _count_durations(histogram: Histogram, durations: list[float]) -> None:
     while start < len(durations):
         bucket = bisect_left(BOUNDS, durations[start])
         end = bisect_right(durations, BOUNDS[bucket], start)
-        histogram[_KEYS[bucket]] += end - start
+        histogram[f"{durations[start]:g}"] += 1
+        histogram[f"{durations[end - 1]:g}"] += end - start - 1
         start = end
+
+
+def _buckets(histogram: Mapping[str, int]) -> Iterator[tuple[str, str, int]]:
+    """The shortest duration, the longest and the count of each bucket that has any, in order."""
+    ordered = sorted(histogram, key=float)
+    for _, members in groupby(ordered, key=lambda key: bisect_left(BOUNDS, float(key))):
+        keys = list(members)
+        yield keys[0], keys[-1], sum(histogram[key] for key in keys)
+
+
+def _merged(stored: Mapping[str, int], new: Histogram) -> Histogram:
+    merged = Histogram()
+    for shortest, longest, count in _buckets(Counter(stored) + new):
+        merged[shortest] += 1
+        merged[longest] += count - 1
+    return merged
 
 
 def at_most(histogram: Mapping[str, int], seconds: float) -> int:
@@ -162,14 +183,14 @@ def at_most(histogram: Mapping[str, int], seconds: float) -> int:
 
 def percentile(histogram: Mapping[str, int], percent: float) -> float | None:
     """An estimate, which takes a bucket's durations to be evenly spread. None if there are none."""
-    rank = sum(histogram.values()) * percent / 100
-    for key in sorted(histogram, key=float):
-        if rank <= histogram[key]:
-            bucket = bisect_left(BOUNDS, float(key))
-            low = BOUNDS[bucket - 1] if bucket else 0
-            high = low if float(key) == math.inf else float(key)
-            return low + (high - low) * rank / histogram[key]
-        rank -= histogram[key]
+    rank = math.ceil(sum(histogram.values()) * percent / 100)
+    for shortest, longest, count in _buckets(histogram):
+        if rank <= count:
+            if float(longest) == math.inf:  # Version 0.2.0 stored bounds, and this was the last.
+                return BOUNDS[-2]
+            step = (float(longest) - float(shortest)) / max(1, count - 1)
+            return float(shortest) + step * (rank - 1)
+        rank -= count
     return None
 
 
