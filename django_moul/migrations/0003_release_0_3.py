@@ -123,4 +123,37 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.RemoveField(model_name="dependency", name="is_shared"),
+        migrations.RemoveIndex(model_name="job", name="moul_failed"),
+        migrations.AddField(
+            model_name="job",
+            name="failed_at",
+            field=django_moul.fields.MomentField(
+                help_text="When its last error was recorded.", null=True
+            ),
+        ),
+        migrations.RunSQL(
+            [
+                """UPDATE moul_job SET failed_at = COALESCE(discarded_at, attempted_at, inserted_at)
+                WHERE cause IS NOT NULL AND state != 'completed'"""
+            ],
+            reverse_sql=[],
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=django_moul.fields.PartialIndex(
+                name="moul_failed",
+                only=models.Q(state="discarded")
+                | models.Q(state="retryable")
+                | models.Q(cause__isnull=False),
+                fields=[
+                    "state",
+                    "worker",
+                    "cause",
+                    "queue",
+                    "raised_in",
+                    "discarded_at",
+                    "failed_at",
+                ],
+            ),
+        ),
     ]

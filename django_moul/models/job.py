@@ -141,6 +141,7 @@ class Job(SavesChanges):
     completed_at = MomentField(null=True)
     discarded_at = MomentField(null=True)
     cancelled_at = MomentField(null=True)
+    failed_at = MomentField(null=True, help_text="When its last error was recorded.")
 
     claim = models.BigIntegerField(null=True, help_text="Only its holder may record an outcome.")
     watched = models.BooleanField(
@@ -212,7 +213,15 @@ class Job(SavesChanges):
             PartialIndex(
                 name="moul_failed",
                 only=Q(state="discarded") | Q(state="retryable") | Q(cause__isnull=False),
-                fields=["state", "worker", "cause", "queue", "raised_in", "discarded_at"],
+                fields=[
+                    "state",
+                    "worker",
+                    "cause",
+                    "queue",
+                    "raised_in",
+                    "discarded_at",
+                    "failed_at",
+                ],
             ),
             PartialIndex(
                 name="moul_unique", only=Q(unique_key__isnull=False), fields=["unique_key"]
