@@ -77,25 +77,32 @@ def body(request: Request) -> str | None:
 def jobs(text: str, queue: str, allow: Allow) -> Prepared | list[Prepared]:
     """A job or an array of them, checked and ready to store."""
     if not re.match(r"\s*\[", text):
-        return _job(_fields(text.encode(), _NOT_JOBS), queue, allow)
+        fields, args = _fields_and_arguments(text.encode())
+        worker = _worker(fields, queue, allow)
+        return worker.prepare_named(_arguments(worker, args))
     first = _decode(_first_items, text, _NOT_JOBS)
     items = [item for item in msgspec.structs.astuple(first) if item]
     if not 1 <= len(items) <= MAX_JOBS:
         raise InvalidJob("An array must hold from 1 to 1,000 jobs.")
     prepared = []
+    last_fields = None
     for index, item in enumerate(items):
         try:
-            prepared.append(_job(_fields(item, _NOT_JOBS), queue, allow))
+            fields, args = _fields_and_arguments(item)
+            if fields != last_fields:  # Checking options is dear, and most arrays repeat them.
+                worker = _worker(fields, queue, allow)
+                last_fields = fields
+            prepared.append(worker.prepare_named(_arguments(worker, args)))
         except InvalidJob as error:
             field = error.field and f"{index}.{error.field}"
             raise InvalidJob(f"Item {index}: {error}", field) from None
     return prepared
 
 
-def _job(fields: Fields, queue: str, allow: Allow) -> Prepared:
+def _fields_and_arguments(job: bytes | msgspec.Raw) -> tuple[Fields, bytes]:
+    fields = _fields(job, _NOT_JOBS)
     args = bytes(fields.pop("args", b"null"))
-    worker = _worker(fields, queue, allow)
-    return worker.prepare_named(_arguments(worker, args))
+    return fields, args
 
 
 def _arguments(worker: Worker[..., Any], args: bytes) -> Any:
