@@ -119,10 +119,9 @@ def codec_for(annotation: Any) -> ModelCodec | None:
         (annotation,) = [_bare(member) for member in members if member is not NoneType]
     is_list = get_origin(annotation) in _LISTS and len(get_args(annotation)) == 1
     model = _bare(get_args(annotation)[0]) if is_list else annotation
-    is_model = isinstance(model, type(Model)) and model is not Model
-    return (
-        ModelCodec(model, is_list, is_optional) if is_model and not model._meta.abstract else None
-    )
+    if not isinstance(model, type(Model)) or model is Model or model._meta.abstract:
+        return None
+    return ModelCodec(model, is_list, is_optional)
 
 
 def _bare(annotation: Any) -> Any:

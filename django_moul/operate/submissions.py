@@ -4,10 +4,11 @@ import secrets
 from datetime import timedelta
 from typing import Any
 
+from django.db.models import Exists, OuterRef
 from django.utils import timezone
 
 from django_moul.db import chunks
-from django_moul.models import Selection, Submission
+from django_moul.models import Job, Selection, Submission
 
 KEEP = timedelta(days=1)
 
@@ -37,17 +38,21 @@ def report_of(key: str) -> Any:
     return Submission.objects.filter(pk=key).values_list("report", flat=True).first()
 
 
-def save_selection(ids: list[str]) -> str:
-    """Store some jobs' ids, and return the token that gives them back."""
+def save_selection(ids: list[Any]) -> str:
+    """Store the keys of some jobs or other rows, and return the token that gives them back.
+
+    They are kept for a day, and for as long as there is a job whose id is the token.
+    """
     token = secrets.token_hex(16)
     now = timezone.now()
-    Selection.objects.filter(created_at__lt=now - KEEP).delete()
+    has_job = Exists(Job.objects.filter(pk=OuterRef("token")))
+    Selection.objects.filter(~has_job, created_at__lt=now - KEEP).delete()
     for chunk in chunks(ids):
         Selection.objects.create(token=token, created_at=now, ids=chunk)
     return token
 
 
-def selection(token: str) -> list[str]:
-    """The ids that were stored under a token, or none if it has expired."""
+def selection(token: str) -> list[Any]:
+    """The keys that were stored under a token, or none if it has expired."""
     stored = Selection.objects.filter(token=token).order_by("id").values_list("ids", flat=True)
-    return [job_id for ids in stored for job_id in ids]
+    return [key for keys in stored for key in keys]

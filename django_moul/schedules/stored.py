@@ -96,7 +96,7 @@ def store(
         changed_at=transitions.now(),
         enabled=cleaned.get("enabled", True),
         planned_at=transitions.now().timestamp(),
-        options=_job_options(worker),
+        options=options_for_many(worker, "A schedule"),
         meta=worker.provided_meta(),
         args=serialization.loads(worker.arguments.encode(cleaned.get("args", {}))),
         **timing_columns(parse_timing(**timing)),
@@ -206,11 +206,11 @@ def _id_of(name: object, scope: str) -> str:
     return digest("stored", scope, cleaned["name"])
 
 
-def _job_options(worker: "Worker[..., Any]") -> dict[str, Any]:
-    """What `using()` set. It applies to every tick's job, so nothing may be about just one."""
+def options_for_many(worker: "Worker[..., Any]", maker: str) -> dict[str, Any]:
+    """What `using()` set. It applies to each of the maker's jobs, so none may be about just one."""
     for name, value in worker.chosen.items():
         if name in _FOR_ONE_JOB or isinstance(value, datetime):
-            raise InvalidJob(f"A schedule makes many jobs, so this {name} cannot apply.", name)
+            raise InvalidJob(f"{maker} makes many jobs, so this {name} cannot apply.", name)
     return dict(worker.chosen)
 
 

@@ -1,5 +1,11 @@
 from django.contrib import admin
 
-from tests.app.models import Note
+from django_moul.admin import background_action
+from tests.app.models import Item, Note, Ticket
+from tests.app.workers import visit, visit_ticket
 
 admin.site.register(Note)
+admin.site.register(Item, actions=[background_action(visit.using(queue="visits", tags=["admin"]))])
+admin.site.register(
+    Ticket, actions=[background_action(visit_ticket, description="Punch"), background_action(visit)]
+)

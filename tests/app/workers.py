@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from django_moul import current_job, worker
+from tests.app.models import Item, Ticket
 from tests.events import happened, record
 from tests.internals import schedules
 
@@ -45,3 +46,15 @@ async def ahold(until: str = "go"):
             await asyncio.sleep(0.01)
     finally:
         record("released")
+
+
+@worker
+def visit(item: Item):
+    item.visits += 1
+    item.save()
+
+
+@worker
+def visit_ticket(ticket: Ticket):
+    ticket.visits += 1
+    ticket.save()
