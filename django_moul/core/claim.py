@@ -1,8 +1,8 @@
 """Taking jobs from the head of a queue."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate, groupby
-from operator import attrgetter
+from itertools import accumulate
 from typing import NamedTuple
 
 from django_moul.core.outcomes import Claim, members
@@ -42,7 +42,7 @@ def _look_for_jobs(request: Request, rules: Sequence[Rule], free: int, ahead: in
         judged = _before_unprepared(rules, readable)
         admitted = _admit(request, rules, judged)
         # Where the rules refuse most jobs, look further, since others are waiting behind them.
-        can_look_further = len(judged) == size < CHUNK
+        can_look_further = len(judged) == size < CHUNK and not request.put_off
         if not can_look_further or 2 * len(admitted) >= wanted:
             is_empty = len(admitted) == len(picked) < size == wanted
             return Claimed(admitted[:wanted], is_empty, needs_slot=len(readable) < len(picked))
@@ -107,12 +107,14 @@ def _count_able_to_wait(request: Request, rules: Sequence[Rule], jobs: list[Clai
 
 
 def _mark_executing(request: Request, node: str, jobs: list[Claim]) -> None:
-    for token, sharing in groupby(jobs, attrgetter("token")):  # Each batch has its own.
-        request.db.update(
-            [job.id for job in sharing],
-            state="executing",
-            attempt=Sql("attempt + 1"),
-            attempted_at=request.now,
-            attempted_by=node,
-            claim=token,
-        )
+    ids = defaultdict(list)
+    for job in jobs:
+        ids[job.token].append(job.id)  # Each batch has a token of its own.
+    request.db.update_groups(
+        "claim",
+        ids,
+        state="executing",
+        attempt=Sql("attempt + 1"),
+        attempted_at=request.now,
+        attempted_by=node,
+    )

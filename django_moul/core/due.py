@@ -1,8 +1,15 @@
-"""What there is to do: queues with work, jobs that have fallen due, and rechecks."""
+"""What there is to do: queues with work, jobs that have fallen due, and rechecks.
+
+Whatever may free a waiting job commits with a recheck, and so does whatever makes a job wait. A
+recheck is acted on only after its commit, so of two such changes the later one's recheck sees both,
+and no wake-up is missed. It is deleted in the transaction that acts on it, so no crash loses one.
+
+Nodes take different rechecks at the same time, which may well be about one subject. Acting on them
+never waits for a row, so nodes cannot deadlock: a job that is locked gets another recheck.
+"""
 
 import logging
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import NamedTuple, get_args
 
@@ -16,6 +23,8 @@ LONGEST_RECHECK_SECONDS = 60  # However slow a rate is, since a deploy may raise
 # What was planned while a clock ran ahead lies far in the future once the clock is put right. A
 # shorter step back than this is waited out, so that the usual small corrections repeat nothing.
 CLOCK_TOLERANCE_SECONDS = 120
+
+BACKLOG = 100  # More available jobs than nodes will claim while one transaction lasts.
 
 Subjects = dict[str, set[str]]  # What the due rechecks are about, by their kind.
 Recheck = Callable[[Database, Subjects, Workers], None]
@@ -48,10 +57,22 @@ def queues(db: Database) -> list[str]:
     return db.distinct("queue", "moul_job @index(moul_available) WHERE state = 'available'")
 
 
+def has_backlog(db: Database, queue: str) -> bool:
+    """If so, the nodes that serve the queue will come back to it without being told."""
+    sql = """SELECT 1 FROM moul_job @index(moul_available) WHERE state = 'available' AND queue = ?
+        ORDER BY priority, lane, scheduled_at, sequence LIMIT 1 OFFSET ?"""
+    return bool(db.rows(sql, queue, BACKLOG))
+
+
 def next_due(db: Database) -> NextDue:
-    (row,) = db.rows(f"SELECT {_SOONEST}")
-    scheduled, retryable, recheck = (db.moment(at).timestamp() if at else _NEVER for at in row)
-    return NextDue(min(scheduled, retryable), recheck)
+    return poll(db, [])[0]
+
+
+def poll(db: Database, probes: Sequence[str]) -> tuple[NextDue, list[bool]]:
+    """What falls due next, and whether each of these queries finds anything, in one statement."""
+    (row,) = db.rows(", ".join([f"SELECT {_SOONEST}", *(f"({probe})" for probe in probes)]))
+    scheduled, retryable, recheck = (db.moment(at).timestamp() if at else _NEVER for at in row[:3])
+    return NextDue(min(scheduled, retryable), recheck), [bool(found) for found in row[3:]]
 
 
 def stage(db: Database) -> int:
@@ -66,17 +87,10 @@ def stage(db: Database) -> int:
     return count
 
 
-def take_rechecks(db: Database) -> Subjects:
-    """Delete a chunk of due rechecks, and return their subjects by kind."""
-    db.lock_scheduler()
-    source = "moul_recheck WHERE due_at <= ? ORDER BY due_at LIMIT ?"
-    rows = db.many_rows("id, kind, subject", source, transitions.now(), CHUNK)
-    if rows:
-        db.delete("moul_recheck", [recheck_id for recheck_id, _, _ in rows])
-    subjects = defaultdict(set)
-    for _, kind, subject in rows:
-        subjects[kind].add(subject)
-    return subjects
+def take_rechecks(db: Database) -> Sequence[tuple[str, str]]:
+    """Delete a chunk of the due rechecks that no other node has, for their kinds and subjects."""
+    which = "due_at <= ? ORDER BY due_at LIMIT ?"
+    return db.take("moul_recheck", "kind, subject", which, transitions.now(), CHUNK)
 
 
 def bring_back_rechecks(db: Database) -> None:
@@ -88,6 +102,5 @@ def bring_back_rechecks(db: Database) -> None:
     if ids:
         logger.warning("The clock has gone back, so jobs that are held are looked at again now.")
         with db.transaction():
-            db.lock_scheduler()
-            db.update(ids, table="moul_recheck", due_at=now)
+            db.update(db.lock_ids("moul_recheck", ids), table="moul_recheck", due_at=now)
             db.wake()

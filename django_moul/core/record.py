@@ -44,20 +44,14 @@ def record_outcomes(db: Database, outcomes: list[Outcome]) -> None:
     """A late outcome changes nothing."""
     outcomes = for_each_job(outcomes)
     now = transitions.now()
-    plain = defaultdict(list)
+    plain = []
     others = []
     for outcome in outcomes:
-        if outcome.is_recorded:
-            continue
-        if _is_plain(outcome):
-            plain[outcome.claim.token].append(outcome)
-        else:
-            others.append(outcome)
-    for token, group in plain.items():
-        # Most jobs end in this one statement. Listeners need to know which rows it changed.
-        count = 0 if signals.job_completed.receivers else _complete_plain(db, token, group, now)
-        if count < len(group):
-            others += group
+        if not outcome.is_recorded:
+            (plain if _is_plain(outcome) else others).append(outcome)
+    # Most jobs end in one statement. Listeners need to know which rows it changed.
+    if plain and (signals.job_completed.receivers or _complete_plain(db, plain, now) < len(plain)):
+        others += plain
     if others:
         _record_each(db, others, now)
     lines = [(outcome.claim, outcome.log) for outcome in outcomes if outcome.log]
@@ -81,7 +75,7 @@ def complete(db: Database, outcome: Outcome) -> bool:
         return is_ours
     now = transitions.now()
     may_be_plain = _is_plain(outcome) and not signals.job_completed.receivers
-    if may_be_plain and _complete_plain(db, outcome.claim.token, [outcome], now):
+    if may_be_plain and _complete_plain(db, [outcome], now):
         return True
     if not is_still_ours(db, outcome.claim):
         return False
@@ -98,15 +92,21 @@ def is_still_ours(db: Database, claim: Claim) -> bool:
 
 def _is_plain(outcome: Outcome) -> bool:
     claim = outcome.claim
-    needs_more = claim.gate or outcome.failure or transitions.SIGN_OF_SECRETS in claim.meta
+    needs_more = outcome.failure or transitions.SIGN_OF_SECRETS in claim.meta
     return outcome.ending is Ending.COMPLETED and not needs_more
 
 
-def _complete_plain(db: Database, token: int, outcomes: list[Outcome], now: datetime) -> int:
+def _complete_plain(db: Database, outcomes: list[Outcome], now: datetime) -> int:
+    tokens = {outcome.claim.token for outcome in outcomes}
+    if len(tokens) > 1:  # A job must have its own token, and not just any of these.
+        source = "@by_id(moul_job) WHERE id @in_list ORDER BY id @for_update"
+        held = dict(db.many_rows("id, claim", source, [outcome.claim.id for outcome in outcomes]))
+        outcomes = [each for each in outcomes if held.get(each.claim.id) == each.claim.token]
+    transitions.recheck(db, "gate", {each.claim.gate for each in outcomes if each.claim.gate})
     return db.update(
         [outcome.claim.id for outcome in outcomes],
-        "AND claim = ? AND NOT watched",
-        token,
+        "AND claim @in_list AND NOT watched",
+        list(tokens),
         state="completed",
         completed_at=now,
         claim=None,

@@ -1,7 +1,7 @@
 """How a feature takes part in a claim. `engine/features.py` lists the rules, in order."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -39,6 +39,8 @@ class Request:
     now: datetime
     among: Among
     flush: bool  # No more jobs are expected, so none should wait for others.
+    # The jobs that a rule cannot judge while another node is deciding. They stay in the queue.
+    put_off: list[Claim] = field(default_factory=list)
 
     def read(self, source: str, *params: object) -> list[Claim]:
         rows = self.db.many_rows(COLUMNS, source, *params)
@@ -57,12 +59,14 @@ class Rule:
     of them concerns it.
     """
 
+    probe = ""  # A query for one value or none. Each poll sends it as a part of its own statement.
+
     def __init__(self, node: str, workers: Workers) -> None:
         self.node = node
         self.workers = workers
 
-    def closed_queues(self, db: Database) -> set[str]:
-        """The queues from which nothing is to be claimed. This is asked at each poll."""
+    def closed_queues(self, db: Database, has_found: bool) -> set[str]:
+        """The queues from which nothing is to be claimed. A poll asks this, after the `probe`."""
         return set()
 
     def prepare(self) -> None:
@@ -79,7 +83,7 @@ class Rule:
         return []
 
     def admit(self, request: Request, jobs: list[Claim]) -> list[Claim]:
-        """The jobs that may start. Move the others to another state, or they are offered again.
+        """The jobs that may start. Move the others to another state, or add them to `put_off`.
 
         A job that is admitted may still be left in the queue, so spend nothing on it yet.
         """

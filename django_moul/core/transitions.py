@@ -74,7 +74,7 @@ def lock_free(db: Database, ids: set[str]) -> tuple[list[Row], set[str]]:
 
 
 def lock_or_come_back(db: Database, kind: Kind, ids: set[str]) -> tuple[list[Row], set[str]]:
-    """As `lock_free`, for a node that holds the scheduler lock and so must never wait for a row."""
+    """As `lock_free`, for a node that acts on rechecks and so must never wait for a row."""
     rows, busy = lock_free(db, ids)
     recheck_soon(db, kind, busy)
     return rows, busy
@@ -124,10 +124,7 @@ def write(db: Database, table: str, changes: dict[str, Change]) -> None:
 
 def _tell_nodes(db: Database, moved: list[tuple[Row, str]]) -> None:
     """Each job comes as it was, with its new state."""
-    gates = {row.gate for row, _ in moved if row.gate}
-    if gates:
-        db.wake(notify.RECHECK)
-        recheck(db, "gate", gates)
+    recheck(db, "gate", {row.gate for row, _ in moved if row.gate})
     # Dependants care when a job finishes, and when a retry takes that back.
     watched = [(row, state) for row, state in moved if row.watched]
     changed = [row.id for row, state in watched if state in FINISHED or row.state in FINISHED]
@@ -188,11 +185,23 @@ def recheck(
     db: Database, kind: Kind, subjects: Collection[str], at: datetime | None = None
 ) -> None:
     """Have a node look at what waits on these subjects, after this transaction commits."""
-    if subjects:
-        due = db.adapt(at or now())
-        rows = [(kind, subject, due) for subject in subjects]
+    store_rechecks(db, [(kind, subject, at) for subject in subjects])
+
+
+def store_rechecks(db: Database, rechecks: Collection[tuple[str, str, datetime | None]]) -> None:
+    """Each has a kind, a subject and a time, which is None if it is due at once."""
+    if db.outbox:
+        db.outbox.rechecks.update(rechecks)
+    else:
+        insert_rechecks(db, rechecks)
+        db.wake_all({notify.ANYTHING if at else notify.RECHECK for _, _, at in rechecks})
+
+
+def insert_rechecks(db: Database, rechecks: Collection[tuple[str, str, datetime | None]]) -> None:
+    if rechecks:
+        at_once = db.adapt(now())
+        rows = [(kind, subject, db.adapt(at) or at_once) for kind, subject, at in rechecks]
         db.insert("moul_recheck", ("kind", "subject", "due_at"), rows)
-        db.wake()
 
 
 def recheck_soon(db: Database, kind: Kind, subjects: Collection[str]) -> None:

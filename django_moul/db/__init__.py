@@ -9,12 +9,11 @@ from typing import Any
 from django.db import connections
 
 from django_moul import models
-from django_moul.db.base import CHUNK, KEYS_PER_LOOKUP, Database, Sql, chunks, in_halves
+from django_moul.db.base import CHUNK, Database, Sql, chunks, in_halves
 from django_moul.db.sqlite import aliases as sqlite_aliases
 
 __all__ = [
     "CHUNK",
-    "KEYS_PER_LOOKUP",
     "VENDORS",
     "Database",
     "Sql",

@@ -3,11 +3,13 @@
 `tokens.py` explains the `@` words in statements.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache, lru_cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, ClassVar, TypeVar
 
 from django.db import transaction
@@ -17,16 +19,13 @@ from django_moul.db import notify, tokens
 
 T = TypeVar("T")
 R = TypeVar("R")
+Keys = Sequence[Sequence[str | int]]
 
 CHUNK = 1000  # Rows that one transaction changes, so that none holds locks for long.
-# For a longer list MySQL trusts its statistics, in which one key, NULL, fills the table.
-KEYS_PER_LOOKUP = 150
 EVERY_VALUE = 2**31 - 1
-LANE_ORDER = "ORDER BY scheduled_at, sequence"
-# `update` gives rows values of their own with a CASE. That is searched from the top, so past this
-# length another statement is quicker. The size is limited since servers refuse huge statements.
-MAX_CASES = 64
-MAX_CASE_CHARACTERS = 2**21
+# Keys share this many locks, so that a cluster cannot fill PostgreSQL's table of them.
+KEY_LOCKS = 2048
+MAX_VALUE_CHARACTERS = 2**21  # In one statement, since servers refuse huge ones.
 MAX_LISTED_IDS = 10_000
 LONG_CHARACTERS = 2**14  # Arguments this long are not carried along wherever their job's row goes.
 DJANGO_PLACEHOLDER = "%s"
@@ -35,6 +34,14 @@ USUAL_SPELLINGS = {"args": "args"}  # For a database that has no word of its own
 
 class Sql(str):
     """An expression, as opposed to a value, for `Database.update`."""
+
+
+@dataclass
+class Outbox:
+    """What a transaction has for the nodes, kept until its end by `Database.collecting`."""
+
+    notifications: set[str] = field(default_factory=set)
+    rechecks: set[Any] = field(default_factory=set)
 
 
 def chunks(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
@@ -69,10 +76,14 @@ class Database:
     spellings: ClassVar[dict[str, str]]  # This database's words for each token.
     placeholder = "?"
     has_one_writer = False
+    keys_per_lookup = MAX_LISTED_IDS  # The longest list to look up in an index that is mostly NULL.
+    # `update` gives rows values of their own with a CASE. That is searched from the top, so past
+    # this many rows another statement is quicker.
+    own_values_per_update = 64
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
-        self.woken: set[str] = set()  # The queues that `wake_all` has been given.
+        self.outbox: Outbox | None = None
         self._afterwards: list[Callable[[], object]] | None = None
 
     # Statements
@@ -129,10 +140,27 @@ class Database:
             *(*params, most),
         )
 
-    def lock_fronts(
-        self, columns: str, source: str, *params: Any, lanes: list[str], depth: int
+    def fronts(
+        self,
+        columns: str,
+        source: str,
+        order: str,
+        keys: Keys,
+        depth: int,
+        *,
+        lock: bool = False,
     ) -> Sequence[Any]:
-        """The first `depth` jobs in each lane that nobody has locked. A lane's are in order."""
+        """The first `depth` jobs for each key, in one statement. Those of a key are in order.
+
+        A key has a text or an integer for each parameter of `source`. With `lock`, the jobs are
+        locked, and those that others have locked are passed over.
+        """
+        locking = "@skip_locked" if lock else ""
+        return self._fronts(columns, source, order, keys, depth, locking) if keys else []
+
+    def _fronts(
+        self, columns: str, source: str, order: str, keys: Keys, depth: int, locking: str
+    ) -> Sequence[Any]:
         raise NotImplementedError
 
     def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
@@ -152,14 +180,61 @@ class Database:
         """
         own_values = [value for value in to.values() if type(value) is dict and value]
         count = 0
-        for part in _parts(ids, own_values):
-            assignments, values = _assignments(to, part)
+        for part in _parts(ids, own_values, self.own_values_per_update):
+            assignments, values = self._assignments(table, to, part)
             sql = f"UPDATE @by_id({table}) SET {assignments} WHERE id @in_list {only}"
             count += self.execute(sql, *values, part, *params).rowcount
         return count
 
+    def _assignments(self, table: str, to: dict[str, Any], ids: list[Any]) -> tuple[str, list[Any]]:
+        """The SET clause of an `update` for these rows, and its parameters."""
+        assignments = []
+        values = []
+        for column, value in to.items():
+            if type(value) is Sql:
+                assignments.append(f"{column} = {value}")
+            elif type(value) is not dict:
+                assignments.append(f"{column} = ?")
+                values.append(value)
+            elif value and (given := {key: value[key] for key in ids if key in value}):
+                expression, params = self._own_values(table, column, given)
+                assignments.append(f"{column} = {expression}")
+                values += params
+        return ", ".join(assignments), values
+
+    def _own_values(self, table: str, column: str, by_id: dict[Any, Any]) -> tuple[str, list[Any]]:
+        """An expression that gives these rows their values and leaves the others as they are."""
+        cases = "WHEN ? THEN ? " * len(by_id)
+        return f"CASE id {cases}ELSE {column} END", [*chain.from_iterable(by_id.items())]
+
+    def update_groups(self, column: str, groups: Mapping[Any, list[Any]], **to: Any) -> None:
+        """As `update`, where the ids come grouped by their new value of one column."""
+        by_id = {key: value for value, ids in groups.items() for key in ids}
+        # With few groups, a statement for each is fewer than the rows' own values would take.
+        if len(groups) <= 1 + len(by_id) // self.own_values_per_update:
+            for value, ids in groups.items():
+                self.update(ids, **to | {column: value})
+        else:
+            self.update(by_id, **to | {column: by_id})
+
     def delete(self, table: str, ids: list[Any]) -> None:
         self.execute(f"DELETE FROM {table} WHERE id @in_list", ids)
+
+    def take(self, table: str, columns: str, which: str, *params: Any) -> Sequence[Any]:
+        """Delete and return rows, leaving those that are locked. `which` follows their WHERE."""
+        # They are locked by id. MySQL would keep the lock on the index entry of a row that it
+        # skips, and the row's holder would wait for that in order to delete it.
+        rows = self.many_rows(f"id, {columns}", f"{table} WHERE {which}", *params)
+        ours = set(self.lock_ids(table, [row[0] for row in rows]))
+        if ours:
+            self.delete(table, list(ours))
+        return [row[1:] for row in rows if row[0] in ours]
+
+    def lock_ids(self, table: str, ids: list[Any]) -> list[Any]:
+        """Lock those of these rows that nobody else has locked."""
+        if self.has_one_writer or not ids:
+            return ids
+        return self.column(f"SELECT id FROM @by_id({table}) WHERE id @in_list @skip_locked", ids)
 
     def keep(self, ids: list[str]) -> list[str]:
         """Which of these jobs exist. None is pruned until this transaction ends."""
@@ -232,7 +307,24 @@ class Database:
         """Let the site's writers go first. Work that writes without a pause calls this."""
 
     def lock_scheduler(self) -> None:
-        """Until this transaction ends, be the only node that decides on limits and workflows."""
+        self.lock(["totals"])
+
+    def try_lock(self, keys: Collection[str]) -> set[str]:
+        """Lock keys until this transaction ends, without waiting, and return those that it got.
+
+        Now and then a key is refused because somebody holds another that shares its lock.
+        """
+        numbers = {key: _lock_number(key) for key in keys}
+        ours = set(self._lock_numbers(sorted(set(numbers.values())), wait=False)) if keys else ()
+        return {key for key, number in numbers.items() if number in ours}
+
+    def lock(self, keys: Collection[str]) -> None:
+        """Wait for the locks of keys. This must come first in its transaction, or may deadlock."""
+        self._lock_numbers(sorted(set(map(_lock_number, keys))), wait=True)
+
+    def _lock_numbers(self, numbers: list[int], *, wait: bool) -> list[int]:
+        """Take these locks in order, and return those that were taken. One writer needs none."""
+        return numbers
 
     def clock(self) -> float:
         """Seconds since 1970 by the database, which all hosts agree on."""
@@ -260,13 +352,30 @@ class Database:
         """Whether this connection, a dispatcher's, can hear PostgreSQL's notifications."""
         return False
 
+    # Telling the nodes
+
     def wake(self, queue: str = notify.ANYTHING) -> None:
         """Tell the nodes about a queue, once the current transaction has committed."""
-        notify.after_commit(self.connection, [queue])
+        self.wake_all([queue])
 
     def wake_all(self, queues: Collection[str]) -> None:
-        self.woken.update(queues)
-        notify.after_commit(self.connection, queues)
+        if self.outbox:
+            self.outbox.notifications.update(queues)
+        else:
+            notify.after_commit(self.connection, queues)
+
+    @contextmanager
+    def collecting(self) -> Iterator[Outbox]:
+        """Keep back this block's notifications and rechecks, for the caller to deal with."""
+        self.outbox = Outbox()
+        try:
+            yield self.outbox
+        finally:
+            self.outbox = None
+
+
+def _lock_number(key: str) -> int:
+    return zlib.crc32(key.encode()) % KEY_LOCKS
 
 
 @cache
@@ -274,27 +383,9 @@ def _insertion(table: str, columns: tuple[str, ...]) -> str:
     return f"INSERT INTO {table} ({', '.join(columns)}) VALUES (?{', ?' * (len(columns) - 1)})"
 
 
-def _assignments(to: dict[str, Any], ids: list[Any]) -> tuple[str, list[Any]]:
-    """The SET clause of an `update` for these rows, and its parameters."""
-    assignments = []
-    values = []
-    for column, value in to.items():
-        if type(value) is Sql:
-            assignments.append(f"{column} = {value}")
-        elif type(value) is not dict:
-            assignments.append(f"{column} = ?")
-            values.append(value)
-        elif value:
-            given = [key for key in ids if key in value]
-            if given:
-                cases = "WHEN ? THEN ? " * len(given)
-                assignments.append(f"{column} = CASE id {cases}ELSE {column} END")
-            for key in given:
-                values += (key, value[key])
-    return ", ".join(assignments), values
-
-
-def _parts(ids: Collection[Any], own_values: list[dict[Any, Any]]) -> Iterator[list[Any]]:
+def _parts(
+    ids: Collection[Any], own_values: list[dict[Any, Any]], most: int
+) -> Iterator[list[Any]]:
     """Split ids so that no statement carries too many values of their own, or too long."""
     if not own_values:
         yield from chunks(ids, MAX_LISTED_IDS)
@@ -307,7 +398,7 @@ def _parts(ids: Collection[Any], own_values: list[dict[Any, Any]]) -> Iterator[l
             value = values.get(key)
             if type(value) is str:
                 characters += len(value)
-        if len(part) == MAX_CASES or characters > MAX_CASE_CHARACTERS:
+        if len(part) == most or characters > MAX_VALUE_CHARACTERS:
             yield part
             part = []
             characters = 0

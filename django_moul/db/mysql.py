@@ -7,10 +7,12 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
-from django_moul.db.base import EVERY_VALUE, LANE_ORDER, Database
+from django_moul.db.base import EVERY_VALUE, KEY_LOCKS, Database, Keys, chunks
 from django_moul.timing import timing
 
 STRIDE_ROWS = 100  # Reading this many index entries costs about as much as one more statement.
+IDS_PER_DELETE = 999  # MariaDB makes a longer list into a join, which may scan the table.
+FIRST_LOCK_ROW = 2  # Earlier versions may have left a row 1.
 LEAST_TIMEOUT_SECONDS = 10  # The driver's timeouts also end a statement that is merely slow.
 
 
@@ -27,6 +29,8 @@ class MySQL(Database):
         "length": "LENGTH({})",
     }
     placeholder = "%s"
+    # For a longer list it trusts its statistics, in which one key, NULL, fills the table.
+    keys_per_lookup = 150
 
     def adapt(self, value: Any) -> Any:
         return tuple(value or [None]) if type(value) is list else super().adapt(value)
@@ -47,17 +51,17 @@ class MySQL(Database):
             found += following
         return found[:most]
 
-    def lock_fronts(
-        self, columns: str, source: str, *params: Any, lanes: list[str], depth: int
+    def _fronts(
+        self, columns: str, source: str, order: str, keys: Keys, depth: int, locking: str
     ) -> Sequence[Any]:
-        front = f"(SELECT {columns} FROM {source} AND lane = ? {LANE_ORDER} LIMIT ? @skip_locked)"
-        given = [value for lane in lanes for value in (*params, lane, depth)]
-        return self.rows(" UNION ALL ".join([front] * len(lanes)), *given)
+        front = f"(SELECT {columns} FROM {source} ORDER BY {order} LIMIT ? {locking})"
+        given = [value for key in keys for value in (*key, depth)]
+        return self.rows(" UNION ALL ".join([front] * len(keys)), *given)
 
     def delete(self, table: str, ids: list[Any]) -> None:
-        # Given a list it scans a small table, and deadlocks on others' uncommitted rows.
-        for one in ids:
-            self.execute(f"DELETE FROM {table} WHERE id = ?", one)
+        # Only this form takes a hint, without which it scans a small table and waits on its rows.
+        for some in chunks(ids, IDS_PER_DELETE):
+            self.execute(f"DELETE {table} FROM @by_id({table}) WHERE id @in_list", some)
 
     def keep(self, ids: list[str]) -> list[str]:
         # Only completed jobs, since the weakest lock here would also hold up a node.
@@ -67,8 +71,24 @@ class MySQL(Database):
         kept = completed and self.column(sql, completed)
         return kept + [job_id for job_id, state in rows if state != "completed"]
 
-    def lock_scheduler(self) -> None:
-        self.execute("INSERT INTO moul_lock (id) VALUES (1) ON DUPLICATE KEY UPDATE id = 1")
+    def _lock_numbers(self, numbers: list[int], *, wait: bool) -> list[int]:
+        """Each lock is a row, since named locks do not end with the transaction."""
+        locking = "@for_update" if wait else "@skip_locked"
+        sql = f"SELECT id FROM @by_id(moul_lock) WHERE id @in_list ORDER BY id {locking}"
+        ids = self.column(sql, [FIRST_LOCK_ROW + number for number in numbers])
+        if not ids and self._add_lock_rows():
+            return numbers
+        if wait and not ids:  # Another node has added them since.
+            return self._lock_numbers(numbers, wait=True)
+        return [row - FIRST_LOCK_ROW for row in ids]
+
+    def _add_lock_rows(self) -> bool:
+        """Add and lock them all, if they are not there. A migration's would not outlast a flush."""
+        if self.rows("SELECT 1 FROM moul_lock WHERE id = ?", FIRST_LOCK_ROW):
+            return False
+        rows = ", ".join(f"({FIRST_LOCK_ROW + number})" for number in range(KEY_LOCKS))
+        self.execute(f"INSERT INTO moul_lock (id) VALUES {rows} ON DUPLICATE KEY UPDATE id = id")
+        return True
 
     def prepare(self) -> None:
         if not self.connection.features.has_select_for_update_skip_locked:

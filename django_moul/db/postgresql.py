@@ -8,10 +8,10 @@ from typing import Any
 from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
 from django_moul import compat, serialization
-from django_moul.db.base import LANE_ORDER, Database, chunks
+from django_moul.db.base import MAX_LISTED_IDS, MAX_VALUE_CHARACTERS, Database, Keys, chunks
 from django_moul.timing import timing
 
-SCHEDULER_LOCK = 0x6D6F756C  # The key of an advisory lock: "moul" in ASCII.
+LOCK_CLASS = 0x6D6F756C  # The first half of each advisory lock's key: "moul" in ASCII.
 ROWS_PER_INSERT = 100
 
 
@@ -30,15 +30,42 @@ class PostgreSQL(Database):
         "length": "octet_length({})",
     }
     placeholder = "%s"
+    own_values_per_update = MAX_LISTED_IDS
 
-    def lock_fronts(
-        self, columns: str, source: str, *params: Any, lanes: list[str], depth: int
+    def _fronts(
+        self, columns: str, source: str, order: str, keys: Keys, depth: int, locking: str
     ) -> Sequence[Any]:
-        front = f"SELECT {columns} FROM {source} AND lane = name {LANE_ORDER} LIMIT ? @skip_locked"
-        sql = f"SELECT front.* FROM unnest(?::text[]) AS name, LATERAL ({front}) AS front"
-        return self.rows(sql, lanes, *params, depth)
+        names = [f"key_{index}" for index in range(len(keys[0]))]
+        arrays = ["?::int[]" if isinstance(part, int) else "?::text[]" for part in keys[0]]
+        each = f"unnest({', '.join(arrays)}) AS given({', '.join(names)})"
+        source = source.replace("?", "{}").format(*names)
+        front = f"SELECT {columns} FROM {source} ORDER BY {order} LIMIT ? {locking}"
+        sql = f"SELECT front.* FROM {each}, LATERAL ({front}) AS front"
+        return self.rows(sql, *map(list, zip(*keys, strict=True)), depth)
+
+    def _own_values(self, table: str, column: str, by_id: dict[Any, Any]) -> tuple[str, list[Any]]:
+        # The values travel as JSON, and the table's row type gives them the column's type.
+        row = f"COALESCE(?::jsonb -> id::text, jsonb_build_object('{column}', {column}))"
+        rows = {str(key): {column: self.adapt(value)} for key, value in by_id.items()}
+        expression = f"(jsonb_populate_record(NULL::{table}, {row})).{column}"
+        return expression, [serialization.dumps(rows)]
+
+    def take(self, table: str, columns: str, which: str, *params: Any) -> Sequence[Any]:
+        ids = f"ARRAY(SELECT id FROM {table} WHERE {which} @for_delete)"
+        return self.rows(f"DELETE FROM {table} WHERE id = ANY({ids}) RETURNING {columns}", *params)
 
     def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
+        """The engine sends rows as JSON, which takes one round trip and one plan for any number."""
+        if len(rows) > 1 and hasattr(self.connection, "is_dedicated"):
+            text = serialization.dumps([dict(zip(columns, row, strict=True)) for row in rows])
+            if len(text) <= MAX_VALUE_CHARACTERS:
+                listed = ", ".join(columns)
+                given = f"SELECT {listed} FROM json_populate_recordset(NULL::{table}, ?)"
+                self.execute(f"INSERT INTO {table} ({listed}) {given}", text)
+                return
+        self._insert(table, columns, rows)
+
+    def _insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
         # Execute wrappers that add parameters, as django-pghistory's does, break `executemany`.
         placeholders = f"({', '.join('?' * len(columns))})"
         for some in chunks(rows, ROWS_PER_INSERT):
@@ -76,8 +103,13 @@ class PostgreSQL(Database):
     def reading(self) -> AbstractContextManager[None]:
         return self.transaction()
 
-    def lock_scheduler(self) -> None:
-        self.execute(f"SELECT pg_advisory_xact_lock({SCHEDULER_LOCK})")
+    def _lock_numbers(self, numbers: list[int], *, wait: bool) -> list[int]:
+        each = "FROM unnest(?::int[]) AS number"
+        if wait:
+            self.execute(f"SELECT pg_advisory_xact_lock({LOCK_CLASS}, number) {each}", numbers)
+            return numbers
+        is_ours = f"pg_try_advisory_xact_lock({LOCK_CLASS}, number)"
+        return self.column(f"SELECT number {each} WHERE {is_ours}", numbers)
 
     def dedicate(self) -> None:
         super().dedicate()
@@ -107,10 +139,10 @@ class Psycopg3(PostgreSQL):
         may_prepare = has_own_session and self._afterwards is not None
         cursor.execute(sql, params, prepare=None if may_prepare else False)
 
-    def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
+    def _insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
         # COPY would bypass the project's execute wrappers.
         if len(rows) == 1 or (self.is_watched and self.connection.execute_wrappers):
-            return super().insert(table, columns, rows)
+            return super()._insert(table, columns, rows)
         sql = f"COPY {table} ({', '.join(columns)}) FROM STDIN"
         self.connection.validate_no_broken_transaction()
         with self.connection.wrap_database_errors, self.connection.cursor().copy(sql) as copy:

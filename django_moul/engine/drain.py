@@ -137,8 +137,9 @@ def _run_due(db: Database, served: Collection[str]) -> Iterator[tuple[_Attempt, 
     """Yield each attempt once its outcome is recorded."""
     workers = _Workers()
     cycle = Cycle(NODE, workers, served)
+    ending_waits = batches.end_waits(db, served)
     while attempt := _claim_next(db, cycle, workers) or _claim_partial_batch(
-        db, cycle, workers, served
+        db, cycle, workers, ending_waits
     ):
         with job_logging.marking():
             outcome = Context().run(_run, attempt)
@@ -169,12 +170,13 @@ async def _arun(attempt: Attempt) -> Outcome:
 
 
 def _claim_partial_batch(
-    db: Database, cycle: Cycle, workers: _Workers, served: Collection[str]
+    db: Database, cycle: Cycle, workers: _Workers, ending_waits: Iterator[None]
 ) -> _Attempt | None:
     """Nothing else is left to run, so no more jobs could join a batch that is filling."""
-    with db.transaction():
-        has_any = batches.end_waits(db, served)
-    return _claim_next(db, cycle, workers, flush=True) if has_any else None
+    for _ in ending_waits:
+        if attempt := _claim_next(db, cycle, workers, flush=True):
+            return attempt
+    return None
 
 
 def _claim_next(
@@ -188,7 +190,7 @@ def _claim_next(
             return None
         cycle.prepare()
         try:
-            with db.transaction():
+            with cycle.transaction(db):
                 if cycle.is_due:
                     cycle.release_due(db)
                     continue  # What has just been released may release more, of a higher priority.
@@ -200,5 +202,5 @@ def _claim_next(
             (name,) = missing.args
             workers[name] = registry.find(name)
         else:
-            if not cycle.ready:
+            if not (cycle.is_due or cycle.ready or cycle.was_put_off):
                 return None

@@ -9,17 +9,17 @@ from django_moul.core.rules import Rule
 from django_moul.db import Database
 from django_moul.flows import children, events, steps
 from django_moul.models import MailPiece
-from django_moul.rules import batches, expiry, fairness, gates, limits, pauses, unique
+from django_moul.rules import admission, batches, expiry, fairness, limits, pauses, unique
 
 RULES: list[type[Rule]] = [
     expiry.Expiry,
     pauses.Pauses,
-    gates.Limits,
+    admission.Limits,
     batches.Batches,
     fairness.Fairness,
     unique.Unique,
     # The rules above may still leave jobs out, so these come last.
-    gates.Rates,
+    admission.Rates,
     steps.ReadAhead,
 ]
 

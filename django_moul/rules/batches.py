@@ -4,18 +4,18 @@ Jobs that may share a batch form a group. A batch is claimed as one `Claim`, tha
 job, which carries the others. So it takes one slot, and one start under a limit.
 
 A claim that picks such a job looks further down the queue for more of its group. If they are too
-few and too recent, they are parked: they become `waiting`, behind a gate that is named after the
-group (see `gates.py`), and hold no slot. A later claim takes the parked jobs along,
-either because its own jobs fill the batch, or because a recheck at the end of the wait has made
-the first of them available again.
+few and too recent, they are parked at a gate that is named after the group (see `gates.py`), and
+hold no slot. A later claim takes the parked jobs along, either because its own jobs fill the batch,
+or because a recheck has found the group full or overdue, and has released the first of them.
 
-No job is stranded, because a gate with parked jobs always has a recheck, or an available job.
-Nodes park and release jobs one node at a time, under `lock_scheduler`.
+Only the jobs are locked, never their group. No batch starts early, because a claim judges it by the
+jobs that it has itself locked. None starts late, because parking always commits with a recheck: if
+two nodes fill a group between them, the later recheck sees that.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,6 +27,7 @@ from django_moul.core.rules import Request, Rule, Workers
 from django_moul.db import Database, chunks
 from django_moul.rules import gates, limits, unique
 from django_moul.rules.deferred_keys import Keys, decodes_own_types
+from django_moul.rules.gates import Position
 
 if TYPE_CHECKING:
     from django_moul.jobs.batching import Batching
@@ -40,11 +41,10 @@ CLOCK_ERROR_SECONDS = 0.001  # A due time loses some precision on its way throug
 _PREFIX = "batch:"
 # A job that has waited in its plain handler must go on there, and a suspect must run alone.
 _IS_ORDINARY = "wait_step IS NULL AND suspect IS NULL"
-_ORDER = "ORDER BY priority, lane, scheduled_at, sequence"
-_FIRST = f"{_ORDER} LIMIT ? @skip_locked"
-_IN_LANE = f"""queue = ? AND priority = ? AND lane = ? AND {_IS_ORDINARY}
-    ORDER BY scheduled_at, sequence LIMIT ? @skip_locked"""
-_AVAILABLE = f"moul_job @index(moul_available) WHERE state = 'available' AND {_IN_LANE}"
+_IN_LANE = f"queue = ? AND priority = ? AND lane = ? AND {_IS_ORDINARY}"
+_LANE_ORDER = "scheduled_at, sequence"
+_FOLLOWING = f"""moul_job @index(moul_available) WHERE state = 'available' AND {_IN_LANE}
+    ORDER BY {_LANE_ORDER} LIMIT ? @skip_locked"""
 _GATED = "moul_job @index(moul_gated) WHERE"
 # The subquery keeps PostgreSQL from that state's own index, where it would search for the gate.
 _IS_PARKED = "state = (SELECT 'waiting')"
@@ -106,7 +106,6 @@ class Batches(Rule):
         worker, priority, lane = kind
         batching = _batching(self.workers, worker)
         assert batching
-        request.db.lock_scheduler()
         picks = [job for job in jobs if kinds.get(job.id) == kind]
         gathering = _Gathering(request, batching, picks, self._groups)
         found = gathering.candidates(priority, lane, alone)
@@ -124,6 +123,8 @@ class Batches(Rule):
 
 
 class _Gathering:
+    """One claim's work on the jobs of one worker, priority and lane. Groups go by their gates."""
+
     def __init__(
         self, request: Request, batching: "Batching", picks: list[Claim], groups: Keys[Group]
     ) -> None:
@@ -132,72 +133,74 @@ class _Gathering:
         self.db = request.db
         self.batching = batching
         self.picks = picks
+        self.picked = {job.id for job in picks}
         self.worker = picks[0].worker
         self.queue = picks[0].queue
         self.now = transitions.now().timestamp()
         self.has_more_behind = False  # The worker's jobs seem to go on past those that were read.
         self.unique_keys: set[str] = set()  # Of the jobs seen so far; their duplicates are skipped.
-        self.left_gates: set[str] = set()  # Each needs a recheck, for the jobs still behind it.
-
-    def run(self, lane: str, candidates: list[Claim]) -> list[Claim]:
-        groups = defaultdict(list)
-        for job in candidates:
-            groups[self.groups[job]].append(job)
-        names = {group: self._gate_of(lane, group) for group in groups}
-        stored = _waiting_at(self.db, list(names.values()))
-        waiting = {group: stored.get(names[group], _Waiting()) for group in groups}
-        picked = {job.id for job in self.picks}
-        starts = {group: [job for job in groups[group] if job.id in picked] for group in groups}
-        ready = {
-            group: self._is_ready(waiting[group], found, len(starts[group]))
-            for group, found in groups.items()
-        }
-        parked = {
-            group: self._read_parked(names[group])
-            for group in groups
-            if ready[group] and starts[group] and waiting[group].length
-        }
-        if self.groups.unknown([job for jobs in parked.values() for job in jobs]):
-            return []
-        batches = []
-        for group, found in groups.items():
-            if group in parked:
-                # A deploy may have changed the key since they were parked, so it is checked again.
-                joining = [job for job in parked[group] if self.groups[job] == group]
-                found = self._in_order(found + joining)
-            if not ready[group]:
-                self._park(names[group], waiting[group], found)
-            elif starts[group]:
-                batches += self._form_batches(found, starts[group])
-        transitions.recheck(self.db, "gate", self.left_gates)
-        return batches
-
-    def _gate_of(self, lane: str, group: Group) -> str:
-        return _PREFIX + limits.digest(self.worker, self.queue, lane, *group)
 
     def candidates(self, priority: int, lane: str, alone: list[Claim]) -> list[Claim]:
         """The picks, the jobs that follow them in the queue, and those held by their limit."""
         self.unique_keys = {job.unique_key for job in alone if job.unique_key}
         most = max(self.batching.size, min(self.batching.size * len(self.picks), LOOK_AHEAD))
-        following = self.request.read(_AVAILABLE, self.queue, priority, lane, most)
+        following = self.request.read(_FOLLOWING, self.queue, priority, lane, most)
         self.has_more_behind = len(following) == most and following[-1].worker == self.worker
-        held = f"{_GATED} gate = ? AND {_IS_PARKED} AND {_IN_LANE}"
-        for gate in {job.gate for job in self.picks if job.gate}:
-            behind_limit = self.request.read(held, gate, self.queue, priority, lane, most)
-            self.has_more_behind |= len(behind_limit) == most
-            following += behind_limit
-        picked = {job.id for job in self.picks}
-        return self._usable(self.picks + [job for job in following if job.id not in picked])
+        limited = {job.gate for job in self.picks if job.gate}
+        keys = [("waiting", gate, self.queue, priority, lane) for gate in limited]
+        held = gates.first_at(self.db, keys, _IN_LANE, _LANE_ORDER, most)
+        self.has_more_behind |= most in Counter(job.gate for job in held).values()
+        following += self._lock(held)
+        return self._usable(self.picks + [job for job in following if job.id not in self.picked])
 
-    def _read_parked(self, gate: str) -> list[Claim]:
-        source = f"{_GATED} gate = ? AND {_IS_PARKED} AND queue = ? {_FIRST}"
-        self.left_gates.add(gate)
-        return self._usable(self.request.read(source, gate, self.queue, self.batching.size))
+    def run(self, lane: str, candidates: list[Claim]) -> list[Claim]:
+        found = defaultdict(list)
+        for job in candidates:
+            found[self._gate_of(lane, job)].append(job)
+        stored = defaultdict(_Waiting, _waiting_at(self.db, list(found)))
+        ready = {gate for gate in found if self._is_ready(stored[gate], found[gate])}
+        next_look = {
+            gate: self._next_look(stored[gate], found[gate]) for gate in found.keys() - ready
+        }
+        # A group that is ready and has no pick stays in the queue, for a later claim.
+        starting = [gate for gate in found if gate in ready and self._starts(found[gate])]
 
-    def _in_order(self, jobs: list[Claim]) -> list[Claim]:
-        by_id = {job.id: job for job in jobs}
-        sql = f"SELECT id FROM @by_id(moul_job) WHERE id @in_list {_ORDER}"
-        return [by_id[job_id] for job_id in self.db.column(sql, list(by_id))]
+        parked = self._lock_parked([gate for gate in starting if stored[gate].length])
+        for gate, jobs in parked.items():
+            ours = _Waiting(len(jobs), min([job.due for job in jobs], default=math.inf))
+            if not self._is_ready(ours, found[gate]):  # Another node has got to them first.
+                next_look[gate] = self.now + transitions.SOON
+        joining = self._usable([job for gate in parked.keys() - next_look for job in parked[gate]])
+        if self.groups.unknown(joining):
+            return []
+
+        self._park({gate: found[gate] for gate in next_look}, next_look)
+        transitions.recheck(self.db, "gate", parked.keys() - next_look)
+        groups = {gate: found[gate] for gate in starting if gate not in next_look}
+        self._join(lane, groups, joining)
+        return self._form_batches(list(groups.values()))
+
+    def _gate_of(self, lane: str, job: Claim) -> str:
+        return _PREFIX + limits.digest(self.worker, self.queue, lane, *self.groups[job])
+
+    def _starts(self, jobs: list[Claim]) -> list[Claim]:
+        """The picks among these jobs. Each has a slot, and has passed its limit."""
+        return [job for job in jobs if job.id in self.picked]
+
+    def _lock_parked(self, names: list[str]) -> dict[str, list[Claim]]:
+        """As many as a batch holds at each gate, less those that others have locked."""
+        keys = [("waiting", gate, self.queue) for gate in names]
+        parked: dict[str, list[Claim]] = {gate: [] for gate in names}
+        for job in self._lock(gates.first_at(self.db, keys, most=self.batching.size)):
+            parked[job.gate or ""].append(job)
+        return parked
+
+    def _lock(self, parked: list[Position]) -> list[Claim]:
+        """Those of these jobs that can be locked and are still at their gates, in order."""
+        source = f"@by_id(moul_job) WHERE id @in_list AND {_IS_PARKED} @skip_locked"
+        rows = self.request.read(source, [job.id for job in parked]) if parked else []
+        locked = {(job.id, job.gate): job for job in rows}
+        return [locked[job.id, job.gate] for job in parked if (job.id, job.gate) in locked]
 
     def _usable(self, jobs: list[Claim]) -> list[Claim]:
         """Those that can join a batch, with their arguments. A later claim deals with the rest."""
@@ -214,50 +217,75 @@ class _Gathering:
         read_arguments(self.db, usable)
         return usable
 
-    def _is_ready(self, waiting: _Waiting, found: list[Claim], picked: int) -> bool:
+    def _is_ready(self, waiting: _Waiting, found: list[Claim]) -> bool:
         if self.request.flush or waiting.length + len(found) >= self.batching.size:
             return True
         # A pick with no other job of its group in sight gains nothing by waiting for the backlog.
-        may_fill = self.has_more_behind and self.batching.wait > 0 and len(found) > picked
-        return not may_fill and self._deadline(waiting, found) <= self.now + CLOCK_ERROR_SECONDS
+        has_others = len(found) > len(self._starts(found))
+        may_fill = self.has_more_behind and self.batching.wait > 0 and has_others
+        return not may_fill and self._is_overdue(waiting, found)
 
-    def _deadline(self, waiting: _Waiting, found: list[Claim]) -> float:
-        return min(waiting.oldest, *[job.due for job in found]) + self.batching.wait
+    def _is_overdue(self, waiting: _Waiting, found: list[Claim]) -> bool:
+        deadline = min(waiting.oldest, *[job.due for job in found]) + self.batching.wait
+        return deadline <= self.now + CLOCK_ERROR_SECONDS
 
-    def _park(self, gate: str, waiting: _Waiting, found: list[Claim]) -> None:
-        self.db.update([job.id for job in found], state="waiting", gate=gate)
-        self.left_gates.update(job.gate for job in found if job.gate)
-        if any(job.due < waiting.oldest for job in found):  # Otherwise its recheck is soon enough.
-            deadline = self._deadline(waiting, found)
-            if deadline <= self.now:
-                deadline = self.now + min(self.batching.wait, SORTING_SECONDS)
-            _recheck_at(self.db, gate, deadline)
+    def _next_look(self, waiting: _Waiting, found: list[Claim]) -> float:
+        """When to recheck a group that is not ready. That recheck plans the one at its deadline."""
+        is_sorting = self._is_overdue(waiting, found)
+        return self.now + (min(self.batching.wait, SORTING_SECONDS) if is_sorting else 0)
 
-    def _form_batches(self, jobs: list[Claim], starts: list[Claim]) -> list[Claim]:
-        """At most one for each pick, and only the first may be short. The rest stay as they are."""
+    def _park(self, groups: dict[str, list[Claim]], next_look: dict[str, float]) -> None:
+        self._move(dict(groups.items()), state="waiting")
+        rechecks = [("gate", gate, _moment(at)) for gate, at in next_look.items()]
+        transitions.store_rechecks(self.db, rechecks)
+
+    def _join(self, lane: str, groups: dict[str, list[Claim]], parked: list[Claim]) -> None:
+        """Add parked jobs to their groups, in claim order."""
+        grown = set()
+        for job in parked:
+            gate = self._gate_of(lane, job)
+            if gate == job.gate:  # A deploy may have changed its key since it was parked.
+                groups[gate].append(job)
+                grown.add(gate)
+        ids = [job.id for gate in grown for job in groups[gate]]
+        positions = {job.id: job for job in gates.positions(self.db, ids)}
+        for gate in grown:
+            groups[gate].sort(key=lambda job: positions[job.id])
+
+    def _form_batches(self, groups: list[list[Claim]]) -> list[Claim]:
+        """At most one for each pick, and only a group's first may be short. Other jobs stay."""
         size = self.batching.size
-        count = max(1, min(len(starts), len(jobs) // size))
-        # Every job of a group has the same limit, which the picks have already passed.
-        gate = starts[0].gate
+        starts = [self._starts(jobs) for jobs in groups]
+        taken = [
+            jobs[: size * max(1, min(len(picks), len(jobs) // size))]
+            for jobs, picks in zip(groups, starts, strict=True)
+        ]
+        starting = {job.id for job in unique.start(self.db, [j for jobs in taken for j in jobs])}
         batches = []
-        for members in chunks(unique.start(self.db, jobs[: count * size]), size):
-            first, *others = members
-            self._move_to(gate, [first])
-            self._move_to(None, others)
-            token = new_token()  # It tells this batch's jobs apart, should the node die.
-            for job in members:
-                job.token = token
-                job.gate = None
-                job.unique_key = None  # It has been dealt with above.
-            first.gate = gate
-            first.batched_with = others
-            batches.append(first)
+        moves = defaultdict(list)
+        for jobs, picks in zip(taken, starts, strict=True):
+            for first, *others in chunks([job for job in jobs if job.id in starting], size):
+                token = new_token()  # It tells this batch's jobs apart, should the node die.
+                for job in first, *others:
+                    job.token = token
+                    job.unique_key = None  # It has been dealt with above.
+                first.batched_with = others
+                batches.append(first)
+                # Every job of a group has the same limit, against which only the first counts.
+                moves[picks[0].gate].append(first)
+                moves[None] += others
+        self._move({gate: [job for job in moves[gate] if job.gate != gate] for gate in moves})
         return batches
 
-    def _move_to(self, gate: str | None, jobs: list[Claim]) -> None:
-        moving = [job for job in jobs if job.gate != gate]
-        self.db.update([job.id for job in moving], gate=gate)
-        self.left_gates.update(job.gate for job in moving if job.gate)
+    def _move(self, by_gate: dict[str | None, list[Claim]], **change: str) -> None:
+        """Give jobs new gates. Each gate that they leave needs a recheck, for those behind them."""
+        left = {job.gate for jobs in by_gate.values() for job in jobs if job.gate}
+        transitions.recheck(self.db, "gate", left)
+        ids = {gate: [job.id for job in jobs] for gate, jobs in by_gate.items() if jobs}
+        self.db.update_groups("gate", ids, **change)
+        for gate, jobs in by_gate.items():
+            for job in jobs:
+                job.gate = gate
 
 
 def recheck(db: Database, subjects: Subjects, workers: Workers) -> None:
@@ -265,6 +293,8 @@ def recheck(db: Database, subjects: Subjects, workers: Workers) -> None:
     names = subjects["gate"]
     others = {gate for gate in names if not is_filling(gate)}
     now = transitions.now().timestamp()
+    ready = []
+    deadlines = {}
     for gate, waiting in _waiting_at(db, list(names - others)).items():
         batching = _batching(workers, waiting.worker)
         if not batching:
@@ -272,46 +302,43 @@ def recheck(db: Database, subjects: Subjects, workers: Workers) -> None:
             continue
         deadline = waiting.oldest + batching.wait
         if waiting.length >= batching.size or deadline <= now + CLOCK_ERROR_SECONDS:
-            _release_first(db, gate, waiting)
+            ready.append(("waiting", gate, waiting.queue))
         else:
-            _recheck_at(db, gate, deadline)
+            deadlines[gate] = _moment(min(deadline, now + LONGEST_RECHECK_SECONDS))
+    gates.make_available(db, gates.first_at(db, ready))
+    gates.recheck_by(db, deadlines)
     gates.release(db, others, workers)
 
 
-def end_waits(db: Database, served: Collection[str]) -> bool:
-    """Release the first job of every group in these queues, or in all. False if there was none."""
-    db.lock_scheduler()
-    # ";" is the character that follows ":".
-    names = db.distinct("gate", f"{_GATED} gate > ? AND gate < ?", _PREFIX, _PREFIX[:-1] + ";")
-    waiting = _waiting_at(db, names)
-    wanted = [gate for gate, waiting in waiting.items() if not served or waiting.queue in served]
-    released = [_release_first(db, gate, waiting[gate]) for gate in wanted]
-    return any(released)
+def end_waits(db: Database, served: Collection[str]) -> Iterator[None]:
+    """Release one group's first job at each step, oldest first, until no group is left waiting.
 
-
-def _release_first(db: Database, gate: str, waiting: _Waiting) -> bool:
-    sql = f"SELECT id FROM {_GATED} gate = ? AND {_IS_PARKED} AND queue = ? {_FIRST}"
-    first = db.column(sql, gate, waiting.queue, 1)
-    if first:
-        db.update(first, state="available")
-        db.wake(waiting.queue)
-    else:  # Other transactions have them all locked.
-        transitions.recheck_soon(db, "gate", [gate])
-    return bool(first)
+    An empty `served` means every queue.
+    """
+    has_released = True
+    while has_released:
+        has_released = False
+        # ";" is the character that follows ":".
+        names = db.distinct("gate", f"{_GATED} gate > ? AND gate < ?", _PREFIX, _PREFIX[:-1] + ";")
+        firsts = [first for firsts in gates.first_parked(db, names) for first in firsts]
+        for first in sorted(first for first in firsts if not served or first.queue in served):
+            with db.transaction():
+                count = gates.make_available(db, [first])
+            if count:
+                has_released = True
+                yield
 
 
 def _waiting_at(db: Database, names: list[str]) -> dict[str, _Waiting]:
     """The groups that have any job parked, by gate."""
     sql = f"""SELECT gate, COUNT(*), MIN(@epoch(scheduled_at)), MIN(worker), MIN(queue)
         FROM {_GATED} gate @in_list AND {_IS_PARKED} GROUP BY gate"""
-    rows = db.rows(sql, names) if names else []
+    rows = [row for some in chunks(names, db.keys_per_lookup) for row in db.rows(sql, some)]
     return {gate: _Waiting(length, float(due), *names) for gate, length, due, *names in rows}
 
 
-def _recheck_at(db: Database, gate: str, seconds: float) -> None:
-    """A long wait takes several rechecks, since a distant one means that the clock went back."""
-    seconds = min(seconds, transitions.now().timestamp() + LONGEST_RECHECK_SECONDS)
-    transitions.recheck(db, "gate", [gate], datetime.fromtimestamp(seconds, UTC))
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
 
 
 def _batching(workers: Workers, name: str) -> "Batching | None":

@@ -31,6 +31,8 @@ MOST_REMEMBERED = 10_000  # Lanes or priorities. Forgetting them costs only a li
 _DIGEST_LENGTH = 16
 _SHOWN_LENGTH = 47  # What is left of the column for the key itself.
 _AVAILABLE = "moul_job @index(moul_available) WHERE state = 'available' AND queue = ?"
+# The subquery keeps PostgreSQL from that state's own index, where it would search for the gate.
+_AT_GATE = "moul_job @index(moul_gated) WHERE gate = ? AND state = (SELECT '{}')"
 
 _last_released: dict[str, str] = {}  # The lane that this process last let through, by gate.
 
@@ -82,7 +84,7 @@ class Fairness(Rule):
         held = _executing(db, queue)
         for priority in _priorities(db, queue):
             start = self._last_served.get((queue, priority), self._start)
-            lanes = _Lanes(db, COLUMNS, request.among.value, (queue, priority), held)
+            lanes = _Lanes(db, COLUMNS, request.among.value, (queue, priority), held, lock=True)
             for row in lanes.deal(start, count - len(jobs)):
                 job = Claim(request.token, queue, *row)
                 self._picks[job.id] = _Pick(priority, is_alone=not held[job.lane])
@@ -133,15 +135,14 @@ class Fairness(Rule):
                 self._quick.add(lane)
 
 
-def next_at_gate(
-    db: Database, parked: str, gate: str, queue: str, priority: int, count: int
-) -> list[str]:
-    """Lock the `count` jobs that are next to pass a gate. `parked` is the source of its jobs."""
-    sql = """SELECT lane, COUNT(*) FROM moul_job @index(moul_gated)
-        WHERE gate = ? AND state = (SELECT 'executing') GROUP BY lane"""
+def next_at_gate(db: Database, gate: str, queue: str, priority: int, count: int) -> list[str]:
+    """The `count` parked jobs that are next to pass a gate that several lanes share."""
+    sql = f"SELECT lane, COUNT(*) FROM {_AT_GATE.format('executing')} GROUP BY lane"
     held = Counter(dict(db.rows(sql, gate)))
     start = _last_released.get(gate) or secrets.token_hex(_DIGEST_LENGTH)
-    rows = _Lanes(db, "id, lane", parked, (gate, queue, priority), held).deal(start, count)
+    parked = _AT_GATE.format("waiting")
+    lanes = _Lanes(db, "id, lane", parked, (gate, queue, priority), held, lock=False)
+    rows = lanes.deal(start, count)
     if len(_last_released) > MOST_REMEMBERED:
         _last_released.clear()
     if rows:
@@ -156,13 +157,21 @@ class _Lanes:
     """
 
     def __init__(
-        self, db: Database, columns: str, source: str, params: Sequence[Any], held: Counter[str]
+        self,
+        db: Database,
+        columns: str,
+        source: str,
+        params: Sequence[Any],
+        held: Counter[str],
+        *,
+        lock: bool,
     ) -> None:
         self.db = db
         self.columns = columns
         self.source = f"{source} AND queue = ? AND priority = ?"
         self.params = params
         self.held = held
+        self.lock = lock
         self.fronts: dict[str, list[Any]] = {}  # Each lane's first rows, in rotation order.
         self.ended: set[str] = set()  # The lanes that have no more jobs than have been read.
 
@@ -171,7 +180,7 @@ class _Lanes:
 
         A lane that cannot use its share leaves it to the others.
         """
-        following = self._go_round(start, page=count + len(self.held))
+        following = self._go_round(start, count)
         while True:
             self._meet_idle_lanes(following, count)
             shares = self._share(count)
@@ -180,18 +189,21 @@ class _Lanes:
                 return [self.fronts[lane][index] for lane, index in shares]
             self._read(list(unread), depth=max(unread.values()))
 
-    def _go_round(self, start: str, page: int) -> Iterator[str]:
+    def _go_round(self, start: str, count: int) -> Iterator[str]:
         """Every lane once, beginning after `start`."""
-        yield from self._after(start, page)
-        yield from takewhile(lambda lane: lane <= start, self._after("", page))
+        yield from self._after(start, count)
+        yield from takewhile(lambda lane: lane <= start, self._after("", count))
 
-    def _after(self, lane: str, page: int) -> Iterator[str]:
+    def _after(self, lane: str, count: int) -> Iterator[str]:
+        """Most lanes hold nothing, so a short page comes first. A long one passes all that do."""
+        page = count + min(count, len(self.held))
         while True:
             found = self.db.distinct("lane", self.source, *self.params, after=lane, most=page)
             yield from found
             if len(found) < page:
                 return
             lane = found[-1]
+            page = count + len(self.held)
 
     def _meet_idle_lanes(self, following: Iterator[str], count: int) -> None:
         """Go on until each slot has a lane that holds nothing. No later lane could beat those."""
@@ -225,9 +237,10 @@ class _Lanes:
 
     def _read(self, lanes: list[str], depth: int) -> None:
         found = defaultdict(list)
-        rows = self.db.lock_fronts(
-            self.columns, self.source, *self.params, lanes=lanes, depth=depth
-        )
+        source = f"{self.source} AND lane = ?"
+        keys = [(*self.params, lane) for lane in lanes]
+        order = "scheduled_at, sequence"
+        rows = self.db.fronts(self.columns, source, order, keys, depth, lock=self.lock)
         for row in rows:
             found[row[-1]].append(row)
         for lane in lanes:

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from django_moul import conf, models, validation
-from django_moul.db import KEYS_PER_LOOKUP, Database, chunks
+from django_moul.db import Database, chunks
 from django_moul.exceptions import InvalidJob
 
 logger = logging.getLogger("django_moul")
@@ -112,7 +112,7 @@ def _running(db: Database, gates: list[str]) -> dict[str, int]:
     # open, that has an entry for every job that has run since.
     sql = """SELECT gate, COUNT(*) FROM moul_job @index(moul_gated)
         WHERE gate @in_list AND state = (SELECT 'executing') GROUP BY gate"""
-    return dict(row for some in chunks(gates, KEYS_PER_LOOKUP) for row in db.rows(sql, some))
+    return dict(row for some in chunks(gates, db.keys_per_lookup) for row in db.rows(sql, some))
 
 
 def _windows(db: Database, limits: dict[str, Limit], clock: float) -> dict[str, _Window]:
@@ -130,9 +130,15 @@ def _windows(db: Database, limits: dict[str, Limit], clock: float) -> dict[str, 
                 "The clock has gone back, or a rate's period has been shortened. "
                 "Its recent starts count for one period from now."
             )
-            stranded = "UPDATE moul_rate_use SET ends = ? WHERE gate = ? AND ends > ?"
-            db.execute(stranded, clock + period, gate, clock + period)
+            _bring_back(db, gate, clock + period)
     return windows
+
+
+def _bring_back(db: Database, gate: str, latest: float) -> None:
+    """Rows that another node has locked are left for the next count."""
+    sql = "SELECT id FROM moul_rate_use @index(moul_rate_window) WHERE gate = ? AND ends > ?"
+    ids = db.lock_ids("moul_rate_use", db.column(sql, gate, latest))
+    db.update(ids, table="moul_rate_use", ends=latest)
 
 
 def prune(db: Database, now: datetime) -> None:

@@ -1,8 +1,11 @@
 """Paused queues and workers.
 
 Nodes claim nothing from a paused queue. A paused worker's jobs are parked at a gate of their own
-(see `gates`), out of the way of the queue's other jobs.
+(see `gates`), out of the way of the queue's other jobs. Parking and resuming each commit with a
+recheck of that gate, so no job stays parked, whichever of the two commits last.
 """
+
+from collections import defaultdict
 
 from django_moul import models, options, validation
 from django_moul.core import transitions
@@ -34,14 +37,16 @@ def resume(queue: str, worker: str | None = None) -> bool:
     with db.transaction():
         deleted, _ = models.Pause.objects.filter(gate=gate(queue, worker)).delete()
         transitions.recheck(db, "gate", [gate(queue, worker)])
+        db.wake()
     return bool(deleted)
 
 
 class Pauses(Rule):
+    probe = "SELECT 1 FROM moul_pause LIMIT 1"
     _paused: dict[str, set[str]] = {}  # As of the last poll.
 
-    def closed_queues(self, db: Database) -> set[str]:
-        self._paused = paused(db)
+    def closed_queues(self, db: Database, has_found: bool) -> set[str]:
+        self._paused = paused(db) if has_found else {}
         return {queue for queue, workers in self._paused.items() if "" in workers}
 
     def admit(self, request: Request, jobs: list[Claim]) -> list[Claim]:
@@ -49,15 +54,15 @@ class Pauses(Rule):
         workers = self._paused.get(request.queue)
         if not workers or not any(job.worker in workers for job in jobs):
             return jobs
-        # A job that was parked after its worker's resume had been acted on would stay parked.
-        db.lock_scheduler()
+        # After a resume, we would otherwise park and release the same jobs until the next poll.
         workers = paused(db).get(request.queue, set())
         held = [job for job in jobs if job.worker in workers]
-        gates = {job.id: gate(job.queue, job.worker) for job in held}
-        db.update(gates, state="waiting", gate=gates)
-        left = {job.gate for job in held if job.gate and job.gate != gates[job.id]}
-        transitions.recheck(db, "gate", left)
-        return [job for job in jobs if job.id not in gates]
+        by_gate = defaultdict(list)
+        for job in held:
+            by_gate[gate(job.queue, job.worker)].append(job.id)
+        db.update_groups("gate", by_gate, state="waiting")
+        transitions.recheck(db, "gate", {job.gate for job in held if job.gate}.union(by_gate))
+        return [job for job in jobs if job.worker not in workers]
 
 
 def paused(db: Database) -> dict[str, set[str]]:
@@ -76,7 +81,8 @@ def is_pause(gate: str) -> bool:
     return gate.startswith(_PREFIX)
 
 
-def closed(db: Database, gates: list[str]) -> list[str]:
+def closed(db: Database, gates: set[str]) -> set[str]:
     """Which of these gates are pauses that are still in force."""
     pauses = [gate for gate in gates if is_pause(gate)]
-    return db.column("SELECT gate FROM moul_pause WHERE gate @in_list", pauses) if pauses else []
+    sql = "SELECT gate FROM moul_pause WHERE gate @in_list"
+    return set(db.column(sql, pauses)) if pauses else set()

@@ -17,7 +17,7 @@ from typing import Any
 from django_moul.core import transitions
 from django_moul.core.outcomes import Claim
 from django_moul.core.rules import Request, Rule
-from django_moul.db import KEYS_PER_LOOKUP, Database, chunks
+from django_moul.db import Database, chunks
 from django_moul.options import PLAIN_LANE
 from django_moul.rules import after
 
@@ -230,7 +230,7 @@ def _with_keys(db: Database, keys: list[str]) -> list[str]:
     # Without an ORDER BY, MySQL 8 goes by its statistics for a list of any length.
     sql = """SELECT id FROM moul_job @index(moul_unique)
         WHERE unique_key @in_list ORDER BY unique_key"""
-    return [job_id for some in chunks(keys, KEYS_PER_LOOKUP) for job_id in db.column(sql, some)]
+    return [job_id for some in chunks(keys, db.keys_per_lookup) for job_id in db.column(sql, some)]
 
 
 def _lock_unstarted(db: Database, ids: list[str]) -> list[tuple[transitions.Row, Columns]]:

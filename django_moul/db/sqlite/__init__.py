@@ -21,7 +21,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, OperationalError
 
 from django_moul import serialization
-from django_moul.db.base import LANE_ORDER, LONG_CHARACTERS, Database
+from django_moul.db.base import LONG_CHARACTERS, Database, Keys
 from django_moul.db.sqlite import aliases, driver, write_lock
 from django_moul.db.sqlite.checkpoint import Checkpointer
 from django_moul.fields import STORED_APART
@@ -68,13 +68,15 @@ class SQLite(Database):
         (text,) = self.column(f"SELECT group_concat(one) FROM ({rows})", *params)
         return serialization.loads(f"[{text or ''}]")  # type: ignore[no-any-return]
 
-    def lock_fronts(
-        self, columns: str, source: str, *params: Any, lanes: list[str], depth: int
+    def _fronts(
+        self, columns: str, source: str, order: str, keys: Keys, depth: int, locking: str
     ) -> Sequence[Any]:
-        front = f"SELECT rowid FROM {source} AND lane = name {LANE_ORDER} LIMIT ?"
-        names = "(SELECT value AS name FROM json_each(?))"
-        joined = f"{names} CROSS JOIN moul_job ON moul_job.rowid IN ({front}) {LANE_ORDER}"
-        return self.many_rows(columns, joined, lanes, *params, depth)
+        parts = [f"json_extract(given, '$[{index}]')" for index in range(len(keys[0]))]
+        source = source.replace("?", "{}").format(*parts)
+        front = f"SELECT rowid FROM {source} ORDER BY {order} LIMIT ?"
+        each = "(SELECT value AS given FROM json_each(?))"
+        joined = f"{each} CROSS JOIN moul_job ON moul_job.rowid IN ({front}) ORDER BY {order}"
+        return self.many_rows(columns, joined, list(keys), depth)
 
     def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
         if table == "moul_job":

@@ -34,6 +34,7 @@ from django_moul.timing import timing
 CYCLE_SECONDS = 3  # Between returns to the event loop, and between saves of the totals.
 BURST_WAIT_SECONDS = 2  # A burst waits this long for a rate limit to let more jobs through.
 GLANCE_SECONDS = 0.005  # Between looks at something that will not wake us when it changes.
+PUT_OFF_SECONDS = 0.005  # About as long as another node keeps the locks of its keys.
 LONG_BACKLOG = 100  # Only quick jobs are ever claimed this far ahead.
 
 
@@ -88,20 +89,20 @@ class Dispatcher:
 
     def _record_and_claim(self, db: Database) -> None:
         self._collect()
-        is_due = self._cycle.is_due
-        if not (self.recorder.has_work or is_due or self._can_claim()):
+        if not (self.recorder.has_work or self._cycle.is_due or self._can_claim()):
             self._slots.occupy()
             return
         self._shared.is_hindered = not can_serve_handlers()
         db.yield_write_lock()
-        with db.transaction():
+        with self._cycle.transaction(db):
             self._collect()  # More may have finished while we waited for the lock.
             self._slots.occupy()
             self.recorder.record(db)
-            if is_due:
-                self._release_due(db)
+            self._cycle.release_due(db)
             claimed = self.fetcher.claim(db) if self._may_claim() else []
         self._start(claimed)
+        if self._cycle.was_put_off:
+            self.poller.poll_within(PUT_OFF_SECONDS)
 
     def _collect(self) -> None:
         """Take the finished jobs, and give up those that have waited too long for a slot."""
@@ -115,10 +116,6 @@ class Dispatcher:
         self.recorder.finished += finished
         self.fetcher.note_finished([attempt.claim for attempt in finished])
         slots.crowding.review([attempt.outcome.ran for attempt in finished if attempt.outcome])
-
-    def _release_due(self, db: Database) -> None:
-        if self._cycle.release_due(db):
-            self.poller.poll_at = 0
 
     def _start(self, claimed: list[Claim]) -> None:
         workers = self._workers
@@ -157,13 +154,14 @@ class Dispatcher:
         # The server may finish a commit long after we lost the connection, so we look repeatedly.
         self._strays_until = time.monotonic() + timing().idle_session + 2 * CYCLE_SECONDS
         try:
-            with suppress(NotLookedFor), db.transaction():
-                self._release_due(db)
+            with suppress(NotLookedFor), self._cycle.transaction(db):
+                self._cycle.release_due(db)
         except Exception as error:
             log_failure(error)
             with suppress(Error):
                 db.connection.close()
-            self.poller.ignore_due_times(CYCLE_SECONDS)
+            self._cycle.ignore_due_times(CYCLE_SECONDS)
+            self.poller.poll_at = 0
 
     # What the dispatcher may do, and how long it may sleep.
 

@@ -8,7 +8,6 @@ import time
 from contextlib import suppress
 from selectors import EVENT_READ, BaseSelector, DefaultSelector
 
-from django_moul.core import due
 from django_moul.db import Database, notify
 from django_moul.db.notify.fifo import FifoListener
 from django_moul.db.notify.postgres import COALESCE_SECONDS, PostgresListener
@@ -26,7 +25,6 @@ class Poller:
         self.poll_at = 0.0
         self.has_seen_suspects = False  # A burst stays until they have run.
         self._config = config
-        self._ignore_until = 0.0
         self._fifo = fifo
         self._postgres: PostgresListener | None = None
         self._is_asleep = False
@@ -64,10 +62,9 @@ class Poller:
             self._act_on(heard)
 
     def _act_on(self, heard: set[str]) -> None:
-        if notify.RECHECK in heard and time.monotonic() >= self._ignore_until:
-            # A poll follows every recheck.
-            self._cycle.next_due = self._cycle.next_due._replace(recheck=0)
-        elif notify.ANYTHING in heard:
+        if notify.RECHECK in heard:
+            self._cycle.expect_recheck()
+        if notify.ANYTHING in heard:
             self.poll_at = 0
         self._cycle.add(heard - {notify.ANYTHING, notify.RECHECK})
 
@@ -78,16 +75,9 @@ class Poller:
         if self._config.burst and not self._config.runs_suspects:
             with db.reading():
                 self.has_seen_suspects = suspects.are_unfinished(db, self._config.queues)
-        if time.monotonic() < self._ignore_until:
-            self._cycle.next_due = due.NextDue()
 
     def poll_within(self, seconds: float) -> None:
         self.poll_at = min(self.poll_at, time.monotonic() + seconds)
-
-    def ignore_due_times(self, seconds: float) -> None:
-        """For a while, look only for jobs that are available already."""
-        self._ignore_until = time.monotonic() + seconds
-        self.poll_at = 0
 
     def _listen(self, db: Database) -> None:
         """Subscribe again whenever the connection has been replaced."""

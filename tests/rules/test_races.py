@@ -1,0 +1,216 @@
+"""Nodes that decide at the same moment, with no lock that they all share."""
+
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import accumulate
+
+import pytest
+from django.db import connection, connections
+
+from django_moul import Limit, enqueue_many, pause, resume, worker
+from django_moul.models import Job, Node
+from tests import by_hand
+from tests.app.workers import echo
+from tests.by_hand import states
+from tests.events import happened, record, until
+from tests.internals import Cycle, Ending, Outcome, dedicated, record_outcomes, registry
+
+pytestmark = pytest.mark.on("postgresql", "mysql")
+
+
+def work(key):
+    record("start", key=key)
+    threading.Event().wait(random.random() / 200)
+    record("end", key=key)
+
+
+@worker(limit=Limit(running=1, key="{key}"))
+def single(key):
+    work(key)
+
+
+@worker(limit=Limit(running=3, key="{key}"), fair="{tenant}")
+def triple(key, tenant=0):
+    work(key)
+
+
+@worker(limit=Limit(rate="40/s"))
+def rated():
+    record("rated")
+
+
+@worker
+def batched(key): ...
+
+
+@batched.batch(size=4, wait=3600, key="{key}")
+def run_batch(jobs):
+    record("batch", size=len(jobs))
+
+
+@contextmanager
+def uncommitted(step):
+    """Another node takes a step before the block, and commits it only after the block."""
+    stepped, go = threading.Event(), threading.Event()
+
+    def run():
+        try:
+            db, cycle = dedicated(), Cycle("other", registry.workers)
+            cycle.poll(db)
+            with db.transaction():
+                db.try_lock(["The first lock that MySQL takes adds the rows for all."])
+            with cycle.transaction(db):
+                step(db, cycle)
+                stepped.set()
+                go.wait()
+        finally:
+            stepped.set()
+            connections.close_all()
+
+    with ThreadPoolExecutor(1) as thread:
+        done = thread.submit(run)
+        stepped.wait()
+        try:
+            yield
+        finally:
+            go.set()
+            done.result()
+
+
+def claiming(db, cycle):
+    cycle.claim(db, "default", 1)
+
+
+def test_a_key_that_another_node_is_deciding_on_holds_up_no_other(transactional_db):
+    jobs = [single.enqueue(key) for key in "aab"]
+    with uncommitted(claiming):
+        assert [job.id for job in by_hand.claim(2)] == [jobs[2].id]
+    assert by_hand.claim(2) == []
+    assert states(*jobs) == ["executing", "waiting", "executing"]
+
+
+def test_the_jobs_behind_a_frozen_nodes_key_get_through(transactional_db):
+    jobs = [single.enqueue("a"), single.enqueue("a"), echo.enqueue()]
+    with uncommitted(claiming):
+        (claimed,) = until(by_hand.claim)
+    assert claimed.id == jobs[2].id
+    assert states(*jobs) == ["executing", "waiting", "executing"]
+
+
+def test_a_job_that_is_parked_as_the_one_before_it_ends_is_released(transactional_db):
+    single.enqueue("a")
+    (first,) = by_hand.claim()
+    second = single.enqueue("a")
+    with uncommitted(claiming):
+        by_hand.end(first)
+        by_hand.catch_up()
+    assert states(second) == ["waiting"]
+    by_hand.catch_up()
+    assert states(second) == ["available"]
+
+
+def test_a_job_that_ends_as_the_next_is_parked_releases_it(transactional_db):
+    single.enqueue("a")
+    (first,) = by_hand.claim()
+    second = single.enqueue("a")
+    with uncommitted(lambda db, _: record_outcomes(db, [Outcome(first, Ending.COMPLETED)])):
+        assert by_hand.claim() == []
+        by_hand.catch_up()
+    by_hand.catch_up()
+    assert states(second) == ["available"]
+
+
+def test_a_job_that_is_parked_as_its_worker_is_resumed_is_released(transactional_db):
+    job = echo.enqueue()
+    pause("default", echo.name)
+    with uncommitted(claiming):
+        resume("default", echo.name)
+        by_hand.catch_up()
+    assert states(job) == ["waiting"]
+    by_hand.catch_up()
+    assert states(job) == ["available"]
+
+
+def test_a_batch_that_two_nodes_fill_between_them_starts(transactional_db):
+    enqueue_many([batched.prepare("a")] * 2)
+    with uncommitted(claiming):
+        enqueue_many([batched.prepare("a")] * 2)
+        assert by_hand.claim() == []
+        by_hand.catch_up()
+    by_hand.catch_up()
+    (batch,) = by_hand.claim()
+    assert len(batch.batched_with) == 3
+
+
+def test_a_batch_does_not_start_short_because_another_node_took_its_jobs(transactional_db):
+    enqueue_many([batched.prepare("a")] * 3)
+    assert by_hand.claim() == []
+    batched.enqueue("a")
+    with uncommitted(claiming):
+        late = batched.enqueue("a")
+        assert by_hand.claim() == []
+    assert Job.objects.filter(state="executing").count() == 4
+    assert states(late) == ["waiting"]
+
+
+def test_a_dependant_is_released_when_two_nodes_each_see_one_upstream_job_end(transactional_db):
+    dependant = echo.using(after=[echo.enqueue(), echo.enqueue()]).enqueue()
+    by_hand.catch_up()
+    first, second = by_hand.claim(2)
+    by_hand.end(first)
+    with uncommitted(lambda db, cycle: cycle.release_due(db)):
+        by_hand.end(second)
+        by_hand.catch_up()
+    until(lambda: by_hand.catch_up() or states(dependant) == ["available"], 5)
+
+
+def deadlocks():
+    """The server's own count. MySQL has only one for all its databases."""
+    with connection.cursor() as cursor:
+        if connection.vendor == "postgresql":
+            cursor.execute(
+                "SELECT deadlocks FROM pg_stat_database WHERE datname = current_database()"
+            )
+        else:
+            cursor.execute(
+                "SELECT count FROM information_schema.innodb_metrics WHERE name = 'lock_deadlocks'"
+            )
+        return cursor.fetchone()[0]
+
+
+def most_at_once(key):
+    steps = [(event.at, +1) for event in happened("start", key=key)]
+    steps += [(event.at, -1) for event in happened("end", key=key)]
+    return max(accumulate(step for _, step in sorted(steps)))
+
+
+@pytest.mark.slow
+def test_sixteen_nodes_on_a_few_hot_keys(site):
+    before = deadlocks()
+    process = site.worker("--processes", 16, "--concurrency", 4)
+    until(lambda: Node.objects.filter(trouble=None).count() == 16, 100)
+    for number in range(80):
+        ids = enqueue_many(
+            [single.prepare(key) for key in "ab"]
+            + [triple.prepare(key, tenant) for key in "cd" for tenant in range(3)]
+            + [batched.prepare(key) for key in "ef"]
+            + [rated.prepare()] * 2
+        )
+        echo.using(after=ids).enqueue()
+        if number % 10 in (3, 6):
+            (pause if number % 10 == 3 else resume)("default", triple.name)
+    until(lambda: not Job.objects.exclude(state="completed").exists(), 60)
+    process.stop()  # PostgreSQL counts a connection's deadlocks by the time that it closes.
+
+    assert [most_at_once(key) for key in "ab"] == [1, 1]
+    assert max(most_at_once(key) for key in "cd") <= 3
+    starts = sorted(event.at for event in happened("rated"))
+    # A busy machine can delay a handler's first line well past its start.
+    assert min(late - early for early, late in zip(starts, starts[40:], strict=False)) > 0.9
+    assert {event.size for event in happened("batch")} == {4}
+    assert len({event.pid for event in happened("start")}) > 4
+    assert not Job.objects.exclude(attempt=1).exists()
+    assert deadlocks() == before
+    assert "Error" not in process.output
