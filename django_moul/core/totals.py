@@ -94,7 +94,8 @@ class Totals:
         """Add what has gathered to the stored totals, once this transaction ends well."""
         if not self.unsaved:
             return
-        db.lock_scheduler()  # So that no other node writes between this read and the write.
+        # No other node may write a worker's totals between this read and the write.
+        db.lock({f"totals of {worker}" for _, _, worker in self.unsaved})
         for keys in chunks(self.unsaved, _SAVED_AT_ONCE):
             totals = _stored({*keys, *((ALL_TIME, queue, worker) for _, queue, worker in keys)})
             for minute, queue, worker in keys:

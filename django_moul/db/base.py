@@ -306,9 +306,6 @@ class Database:
     def yield_write_lock(self) -> None:
         """Let the site's writers go first. Work that writes without a pause calls this."""
 
-    def lock_scheduler(self) -> None:
-        self.lock(["totals"])
-
     def try_lock(self, keys: Collection[str]) -> set[str]:
         """Lock keys until this transaction ends, without waiting, and return those that it got.
 

@@ -11,7 +11,6 @@ from django_moul.db.base import EVERY_VALUE, KEY_LOCKS, Database, Keys, chunks
 from django_moul.timing import timing
 
 STRIDE_ROWS = 100  # Reading this many index entries costs about as much as one more statement.
-IDS_PER_DELETE = 999  # MariaDB makes a longer list into a join, which may scan the table.
 FIRST_LOCK_ROW = 2  # Earlier versions may have left a row 1.
 LEAST_TIMEOUT_SECONDS = 10  # The driver's timeouts also end a statement that is merely slow.
 
@@ -59,9 +58,11 @@ class MySQL(Database):
         return self.rows(" UNION ALL ".join([front] * len(keys)), *given)
 
     def delete(self, table: str, ids: list[Any]) -> None:
-        # Only this form takes a hint, without which it scans a small table and waits on its rows.
-        for some in chunks(ids, IDS_PER_DELETE):
-            self.execute(f"DELETE {table} FROM @by_id({table}) WHERE id @in_list", some)
+        # Given a list it scans a small table, whatever the hint, and waits for others' rows.
+        for some in chunks(ids):
+            given = " UNION ALL ".join(["SELECT ? AS wanted"] * len(some))
+            joined = f"({given}) AS given STRAIGHT_JOIN @by_id({table}) ON id = wanted"
+            self.execute(f"DELETE {table} FROM {joined}", *some)
 
     def keep(self, ids: list[str]) -> list[str]:
         # Only completed jobs, since the weakest lock here would also hold up a node.
