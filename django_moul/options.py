@@ -61,7 +61,7 @@ identifier = validation.text(
     r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,63}",
     "up to 64 of A-Za-z0-9_.:- and start with a letter or digit",
 )
-queue_name = validation.text(r"\w[\w.-]{0,99}", "up to 100 letters, digits or _.- with no spaces")
+queue_name = validation.text(r"\w[\w.:-]{0,99}", "up to 100 letters, digits or _.:- with no spaces")
 worker_name = validation.text(r"\w[\w.:/<>-]{0,189}", "up to 190 letters, digits or _.:/-")
 _TAG = re.compile(r"\w[\w .:/@+=#-]{0,99}")
 _JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"  # Persian and Sinhala words hold them.

@@ -135,7 +135,9 @@ def clean(given: dict[str, Any]) -> Namespace:
 def _queues(given: Any) -> Mapping[str, int | None]:
     found: dict[str, int | None] = {}
     for part in ",".join([given] if isinstance(given, str) else given).strip(", ").split(","):
-        name, colon, cap = map(str.strip, part.partition(":"))
+        name, colon, cap = map(str.strip, part.rpartition(":"))
+        if not colon or cap[:1].isalpha():  # A name may have colons of its own.
+            name, colon = part.strip(), ""
         if colon and not re.fullmatch("[1-9][0-9]{0,5}", cap):
             raise ValueError("must have caps of 1 or more, as in mail:5,default")
         if name in found:

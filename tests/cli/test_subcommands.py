@@ -127,7 +127,7 @@ def test_cancel_takes_ids_or_a_filter():
         ("pause mail --worker echo", f"Did you mean '{echo.name}'"),
         ("--queues mail list-failed", "--queues is for running"),
         ("--queues mail:0", "caps of 1 or more"),
-        ("--queues mail:five", "caps of 1 or more"),
+        ("--queues mail:-5", "caps of 1 or more"),
         ("--queues 'mail default'", "no spaces"),
         ("--queues ''", "queues must be"),
         ("--queues mail --queues mail:2", "each queue once"),
