@@ -71,6 +71,8 @@ _PATHS = [
     "django_moul.operate.timeline.timeline",
     "django_moul.core.totals.ALL_TIME",
     "django_moul.core.totals.Totals",
+    "django_moul.core.totals.BOUNDS",
+    "django_moul.core.totals.percentile",
 ]
 _BY_NAME = {path.rpartition(".")[2]: path for path in _PATHS}
 _BY_NAME["schedule_actions"] = "django_moul.schedules.actions"
