@@ -26,7 +26,7 @@ DRIVER = $(if $(filter postgres%,$(DATABASE_URL)),$(HAS)-postgres) \
 	$(if $(filter mysql%,$(DATABASE_URL)),$(HAS)-mysql)
 with_server = $(if $(DATABASE_URL),,$(BIN)/python -m tests.servers $(1) --)
 
-.PHONY: test test-postgres test-mysql test-browser test-install test-wagtail lint oracles chaos demo bench
+.PHONY: test test-postgres test-mysql test-browser test-celery test-install test-wagtail lint oracles chaos demo bench
 .NOTPARALLEL:
 
 test: $(HAS)-test
@@ -40,6 +40,10 @@ test-mysql: $(HAS)-test $(HAS)-mysql
 
 test-browser: $(HAS)-test $(HAS)-browser
 	$(BIN)/pytest -m browser
+
+# Celery's own integration tests. CELERY_OPTIONS=--quick runs a sample.
+test-celery: $(HAS)-test $(DRIVER)
+	$(BIN)/python -m tests.celery.suite $(CELERY_OPTIONS)
 
 test-install: $(HAS)-test
 	$(BIN)/pytest -n 2 tests/installed.py
@@ -70,7 +74,7 @@ bench: $(BENCH_VENV)/.has-peers
 $(HAS)-package: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) "pip>=25.1"
-	$(INSTALL) -e ".[prometheus,tasks]"
+	$(INSTALL) -e ".[celery,prometheus,tasks]"
 	@touch $@
 
 # An environment holds one version of a package, and the tests need both of Sentry's majors.

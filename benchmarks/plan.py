@@ -44,6 +44,7 @@ ENTRANTS = [
     Entrant("moul", "tuned", ANY, 50_000),
     Entrant("moul_tasks", "", ANY, 20_000),
     Entrant("moul_tasks", "baseline", ANY, 20_000),
+    Entrant("moul_celery", "", ANY, 5_000),
     Entrant("huey", "", ("sqlite",), 4_000),
     Entrant("huey", "", ("sqlite-slow",), 400),
     Entrant("huey", "tuned", SQLITE, 15_000),
@@ -67,7 +68,7 @@ OURS = ("moul", "moul baseline")
 OUR_TASKS = ("moul-tasks", "moul-tasks baseline")
 OUR_VARIANTS = ("moul atomic", "moul batch", "moul tuned")
 # These run tasks that are written for Celery, at their defaults, on every case in the ORM section.
-CELERY_TASKS = ("celery", "potatoq")
+CELERY_TASKS = ("moul-celery", "celery", "potatoq")
 DEFAULT_PEERS = ("huey", "honker", "pgqueuer", "procrastinate", "django-tasks-db", *CELERY_TASKS)
 TUNED_PEERS = tuple(f"{name} tuned" for name in DEFAULT_PEERS)
 FASTEST_TUNED = ("huey tuned", "pgqueuer tuned")

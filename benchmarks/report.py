@@ -31,6 +31,7 @@ LABELS = {
     "moul atomic": "moul, atomic=True",
     "moul batch": "moul, batch handler",
     "moul tuned": "moul, tuned settings",
+    "moul-celery": "moul, running Celery's tasks",
     "moul-tasks": "moul, through django.tasks",
     "moul-tasks baseline": "moul baseline, through django.tasks",
     "dbos tuned": "DBOS tuned",

@@ -30,5 +30,7 @@ elif trial.peer == "potatoq":
 elif trial.peer.startswith("moul"):
     INSTALLED_APPS += ["django_moul"]
     MOUL = {"IMPORTS": [f"benchmarks.peers.{trial.peer}"]}
+    if trial.peer == "moul_celery":
+        MOUL["CELERY_APP"] = "benchmarks.peers.moul_celery.app"
     if trial.peer == "moul_tasks":
         TASKS = {"default": {"BACKEND": "django_moul.backend.MoulBackend"}}

@@ -18,7 +18,7 @@ JOB_SECONDS = 0.2  # How long a job keeps its slot in a cluster.
 SERVER_CPU = "server µs"  # The metric for the database server's CPU time, for each job.
 WRITING_BODIES = ("insert", "update", "call")
 DJANGO_BODIES = (*WRITING_BODIES, "read", "template")
-DJANGO_PEERS = ("moul", "moul_tasks", "django_tasks_db", "django_absurd", "potatoq")
+DJANGO_PEERS = ("moul", "moul_tasks", "moul_celery", "django_tasks_db", "django_absurd", "potatoq")
 
 
 @dataclass(frozen=True, kw_only=True)

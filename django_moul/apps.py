@@ -32,6 +32,8 @@ class MoulConfig(AppConfig):
 
         dates.install()
         connection_created.connect(set_up)
+        if conf.parse().celery_app:
+            import_module("django_moul.celery").install()
         # A node must know the django.tasks backend before it meets a task. Django's own backends,
         # one of which is the default, would only load a framework that the site may never use.
         for params in getattr(settings, "TASKS", {}).values():

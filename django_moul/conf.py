@@ -55,6 +55,7 @@ def _workers(given: Any) -> dict[str, Mapping[str, Any]]:
 _CHECKS: dict[str, validation.Check] = {
     "ADMIN_KEY": _secret,
     "API_WORKERS": validation.several(options.worker_name),
+    "CELERY_APP": validation.text(r"\w+([.:]\w+)+", "a dotted path, such as proj.celery.app"),
     "CONCURRENCY": validation.integer(1, 10_000),
     "DATABASE": validation.satisfying(
         lambda alias: isinstance(alias, str) and alias in django_settings.DATABASES,
@@ -81,6 +82,7 @@ class Settings:
 
     admin_key: str = field(default="", repr=False)
     api_workers: tuple[str, ...] = ()
+    celery_app: str = ""
     concurrency: int = 10
     database: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -162,6 +164,8 @@ def parse() -> Settings:
     for key in ("KEEP_COMPLETED", "KEEP_EVENTS"):
         if key in given and given[key] is None:
             valid[key] = FOR_EVER  # For every other key, None means the default.
+    if "CELERY_APP" in valid:
+        valid.setdefault("CONCURRENCY", 1)  # Celery's tasks expect a process each.
     fields = {key.lower(): value for key, value in valid.items()}
     return Settings(**fields, problems=tuple(problems))
 

@@ -1,6 +1,7 @@
 """What callers can catch, what handlers can raise, and the causes recorded on jobs."""
 
 from datetime import timedelta
+from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
@@ -47,6 +48,17 @@ class Snooze(Exception):
     def __init__(self, seconds: float | timedelta) -> None:
         super().__init__(seconds)
         self.seconds = seconds
+
+
+class Requeue(Snooze):
+    """Raise in a handler to run the job again as `prepare()` describes it.
+
+    The job keeps its id, and uses no attempt. An error that this is raised `from` is recorded.
+    """
+
+    def __init__(self, prepared: Any) -> None:
+        super().__init__(0)
+        self.prepared = prepared
 
 
 class Retry(Exception):

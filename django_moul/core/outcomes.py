@@ -91,6 +91,7 @@ class Outcome(Struct, gc=False):
     ran: float = 0
     signature: int | None = None  # Of the worker that the arguments did not fit.
     suspension: Suspension | None = None
+    changes: dict[str, Any] | None = None  # New values of a requeued job's columns.
     is_suspect: bool = False  # It may have caused its node's crash.
     is_recorded: bool = False  # It was committed with the handler's own writes.
     log: list[Line] | None = None  # The lines that are not stored yet.

@@ -166,7 +166,7 @@ def _next_state(db: Database, row: Row, outcome: Outcome, now: datetime) -> Chan
         return outcome.suspension.put_aside(now) | _NO_ATTEMPT | _NOT_FAILING
     if ending is Ending.SNOOZED:
         snoozed = _later("scheduled", outcome.delay, now) | {"expires_at": None}
-        return snoozed | _NO_ATTEMPT | _NOT_FAILING
+        return snoozed | _NO_ATTEMPT | _NOT_FAILING | (outcome.changes or {})
     if ending is Ending.INTERRUPTED:
         if row.max_attempts == 1:
             return _discard_unseen(db, row, Failure.of(JobInterrupted(_INTERRUPTED)), now)

@@ -11,6 +11,7 @@ from django_moul import masking, serialization, signals
 from django_moul.core.callbacks import announce
 from django_moul.core.failures import Failure
 from django_moul.db import Database, notify
+from django_moul.exceptions import Discard
 
 MAX_ERRORS = 50
 SOON = 0.05  # Seconds until another look at a job that was locked.
@@ -20,13 +21,19 @@ FINISHED = ("completed", "discarded")
 # What the text of a job's meta holds if its worker has the option `secret`.
 SIGN_OF_SECRETS = f'"{masking.PATHS_META_KEY}":'
 _HAS_SECRETS = f"REPLACE(meta, '{SIGN_OF_SECRETS}', '') != meta"
+# Under this key of its meta, a job names the worker of its `on_discard` option.
+ON_DISCARD_META_KEY = "_on_discard"
+_HAS_ON_DISCARD = f"""REPLACE(meta, '"{ON_DISCARD_META_KEY}":', '') != meta"""
+_BY_ITS_HANDLER = f"{Discard.__module__}.{Discard.__qualname__}"
 
 Change = dict[str, Any]  # New values by column; `failure` stands for the columns that record one.
-Kind = Literal["gate", "upstream", "dependant", "topic", "waiter"]  # What a recheck is about.
+Kind = Literal[
+    "discarded", "gate", "upstream", "dependant", "topic", "waiter"
+]  # What a recheck is about.
 
 
 class Row(Struct):
-    """What `lock` reads of a job. All but the last three fields are columns."""
+    """What `lock` reads of a job. All but the last four fields are columns."""
 
     id: str
     state: str
@@ -45,6 +52,7 @@ class Row(Struct):
     cancelled: bool
     due: float  # `scheduled_at`, in seconds since 1970.
     has_secrets: bool  # Some of its arguments are erased when it completes.
+    has_on_discard: bool
 
 
 def now() -> datetime:
@@ -55,9 +63,10 @@ def lock(db: Database, ids: Collection[str], how: str = "@for_update") -> list[R
     """Lock by id alone, and leave conditions to the caller: they would tempt a planner to scan."""
     if not ids:
         return []
-    columns = ", ".join(Row.__struct_fields__[:-3])
+    columns = ", ".join(Row.__struct_fields__[:-4])
+    derived = f"cancelled_at IS NOT NULL, @epoch(scheduled_at), {_HAS_SECRETS}, {_HAS_ON_DISCARD}"
     rows = db.many_rows(
-        f"{columns}, cancelled_at IS NOT NULL, @epoch(scheduled_at), {_HAS_SECRETS}",
+        f"{columns}, {derived}",
         f"@by_id(moul_job) WHERE id @in_list ORDER BY id {how}",
         list(ids),
     )
@@ -90,6 +99,7 @@ def move(db: Database, moves: Iterable[tuple[Row, Change]], failed: Collection[s
     moves = list(moves)
     if not moves:
         return
+    recheck(db, "discarded", [row.id for row, change in moves if _needs_follower(row, change)])
     _record_failures(db, moves)
     _erase_secrets(db, moves)
     _write_moves(db, moves)
@@ -98,6 +108,11 @@ def move(db: Database, moves: Iterable[tuple[Row, Change]], failed: Collection[s
     announce(db, signals.job_failed, list(failed))
     announce(db, signals.job_completed, [row.id for row, state in moved if state == "completed"])
     announce(db, signals.job_discarded, [row.id for row, state in moved if state == "discarded"])
+
+
+def _needs_follower(row: Row, change: Change) -> bool:
+    is_discarded = row.has_on_discard and change.get("state") == "discarded"
+    return is_discarded and change["failure"].exception != _BY_ITS_HANDLER
 
 
 def _write_moves(db: Database, moves: list[tuple[Row, Change]]) -> None:

@@ -8,7 +8,8 @@ from django_moul.core.due import Recheck
 from django_moul.core.rules import Rule
 from django_moul.db import Database
 from django_moul.flows import children, events, steps
-from django_moul.models import MailPiece
+from django_moul.jobs import on_discard
+from django_moul.models import CeleryValue, MailPiece
 from django_moul.rules import admission, batches, expiry, fairness, limits, pauses, unique
 
 RULES: list[type[Rule]] = [
@@ -28,12 +29,14 @@ RECHECKS: dict[tuple[str, ...], Recheck] = {
     ("upstream", "dependant"): children.recheck,
     ("topic", "waiter"): events.recheck,
     ("gate",): batches.recheck,
+    ("discarded",): on_discard.recheck,
 }
 
 # What deletes old rows other than jobs. One that returns a count is called until that is 0.
 PRUNERS: list[Callable[[Database, datetime], int | None]] = [
     lambda db, now: db.prune(),
     lambda db, now: MailPiece.prune(now),
+    lambda db, now: CeleryValue.prune(now),
     totals.prune,
     limits.prune,
     events.prune,

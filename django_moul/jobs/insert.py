@@ -14,9 +14,10 @@ from msgspec import Struct
 
 from django_moul import models, serialization
 from django_moul.core import transitions
-from django_moul.db import Database, notify
-from django_moul.exceptions import DuplicateJob
+from django_moul.db import Database, database, notify
+from django_moul.exceptions import DuplicateJob, InvalidJob
 from django_moul.fields import as_django_time
+from django_moul.options import PLAIN_LANE
 from django_moul.rules import after, unique
 
 _DIGITS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"  # A ULID is written in Crockford's base 32.
@@ -82,6 +83,15 @@ class Prepared(Struct, frozen=True, gc=False):
     gate: str | None = None
     gate_width: int = 0  # How many jobs its limit lets through at once.
     lane: str | None = None  # From its `fair` key.
+
+    def as_requeued(self) -> dict[str, Any]:
+        """The columns to change in a running job that is to run again as this one."""
+        if self.template.id or self.template.after is not None or self.unique_key:
+            raise InvalidJob("Requeue takes a job without id, after or unique.")
+        columns = self.template.columns(database(), transitions.now())
+        changed = ("queue", "priority", "max_attempts", "timeout", "tags", "meta")
+        changes = {name: columns.get(name) for name in (*changed, "scheduled_at", "expires_at")}
+        return changes | {"args": self.args, "lane": self.lane or PLAIN_LANE}
 
 
 class Chunk:

@@ -28,6 +28,9 @@ workers: dict[str, "Worker[..., Any]"] = {}
 # that kind of object, it declares a worker for it and returns that worker.
 adapters: list[Callable[[object], "Worker[..., Any] | None"]] = []
 
+# A finder is given a name that no worker has. If it knows that name, it declares the worker.
+finders: list[Callable[[str], None]] = []
+
 
 def register(worker: "Worker[..., Any]") -> None:
     for name in worker.names:
@@ -56,6 +59,9 @@ def find(name: str) -> "Worker[..., Any] | None":
             is_absent = isinstance(error, ImportError) and f"{module}.".startswith(f"{error.name}.")
             level = logging.DEBUG if is_absent else logging.ERROR
             logger.log(level, "Cannot import %s", module, exc_info=True)
+    for finder in finders:
+        if name not in workers:
+            finder(name)
     return workers.get(name)
 
 

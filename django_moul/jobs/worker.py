@@ -12,6 +12,7 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_asy
 from msgspec.structs import replace
 
 from django_moul import conf, masking, models, options, serialization, validation
+from django_moul.core.transitions import ON_DISCARD_META_KEY
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs import keys, layers, registry
 from django_moul.jobs.arguments import Arguments, arguments_of
@@ -38,6 +39,7 @@ CONFIGURABLE = options.WORKER | {
         lambda unique: isinstance(unique, bool | Debounce), "True, False or a Debounce"
     ),
     "atomic": validation.flag,
+    "on_discard": options.worker_name,
     "secret": validation.several(validation.text(r"\w+", "a list of parameters' names")),
     "limit": validation.satisfying(lambda limit: isinstance(limit, Limit), "a Limit"),
 }
@@ -53,6 +55,7 @@ class Declaration(WorkerOptions, total=False):
     unique: bool | Debounce | None
     limit: Limit | None
     atomic: bool | None
+    on_discard: str | None
     secret: Iterable[str] | None
 
 
@@ -264,6 +267,9 @@ class Worker(Generic[P, R]):
         given["meta"].pop(masking.PATHS_META_KEY, None)  # It may be a copy of another job's meta.
         if paths := self.secret_paths():
             given["meta"][masking.PATHS_META_KEY] = paths
+        given["meta"].pop(ON_DISCARD_META_KEY, None)
+        if follower := effective.get("on_discard"):
+            given["meta"][ON_DISCARD_META_KEY] = follower
         for name in ("tags", "meta"):
             if name in given:
                 given[name] = serialization.dumps(given[name])

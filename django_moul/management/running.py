@@ -5,6 +5,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 
 from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError
@@ -25,13 +26,22 @@ def run(command: BaseCommand, given: Namespace) -> None:
     if given.reload and given.burst:
         raise CommandError("--reload keeps running and --burst exits; choose one.")
     _refuse_green_threads()
-    with console.logging_to(command.stderr._out, _level(given.verbosity)):
+    with _as_celery_worker(given), console.logging_to(command.stderr._out, _level(given.verbosity)):
         if is_node():
             run_node()
         elif given.reload and not os.environ.pop(WATCHED, None):
             Reloader().run()
         else:
             _supervise(command, given)
+
+
+def _as_celery_worker(given: Namespace) -> AbstractContextManager[None]:
+    is_reloader = given.reload and WATCHED not in os.environ and not is_node()
+    if not conf.settings().celery_app or is_reloader:
+        return nullcontext()
+    from django_moul.celery import process
+
+    return process.as_node(given.verbosity) if is_node() else process.as_supervisor(given)
 
 
 def is_node() -> bool:

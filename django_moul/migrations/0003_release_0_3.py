@@ -156,4 +156,34 @@ class Migration(migrations.Migration):
                 ],
             ),
         ),
+        migrations.CreateModel(
+            name="CeleryValue",
+            fields=[
+                (
+                    "id",
+                    django_moul.fields.NameField(max_length=190, primary_key=True, serialize=False),
+                ),
+                ("data", models.BinaryField()),
+                (
+                    "chord",
+                    django_moul.fields.NameField(
+                        help_text="The chord that it is a part of.", max_length=190, null=True
+                    ),
+                ),
+                ("expires_at", django_moul.fields.MomentField(db_index=True, null=True)),
+            ],
+            options={
+                "db_table": "moul_celery_value",
+                "abstract": False,
+                "default_permissions": (),
+                "base_manager_name": "objects",
+                "indexes": [
+                    django_moul.fields.PartialIndex(
+                        fields=["chord"],
+                        name="moul_chord_parts",
+                        only=models.Q(("chord__isnull", False)),
+                    )
+                ],
+            },
+        ),
     ]

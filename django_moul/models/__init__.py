@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "CeleryValue",
     "DeadLetter",
     "DeadNode",
     "Dependency",
@@ -32,6 +33,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from django_moul.models.celery import CeleryValue
     from django_moul.models.internal import (
         DeadNode,
         Dependency,
@@ -66,7 +68,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        for module in ("job", "internal", "schedule"):
+        for module in ("job", "internal", "celery", "schedule"):
             found = vars(import_module(f"{__name__}.{module}"))
             globals().update({name: found[name] for name in __all__ if name in found})
         return globals()[name]

@@ -25,7 +25,9 @@ def test_a_burst_prints_each_cause_once_and_never_arguments(site):
     enqueue_many(doomed.prepare(f"No user {n}") for n in range(25))
     doomed.enqueue("\x1b[2Jcleared\nERROR forged")
     job, modules = echo.enqueue("hunter2"), loaded_modules.enqueue()
-    output = site.burst("--queues", " default:5, mail, MAIL, app:sums, app:2:3,", "-v", "2", DEBUG=False).output
+    output = site.burst(
+        "--queues", " default:5, mail, MAIL, app:sums, app:2:3,", "-v", "2", DEBUG=False
+    ).output
     assert "serving default:5, mail, MAIL, app:sums, app:2:3 from" in output
     assert output.count("No worker or job uses") == 1 and "'MAIL'. Did you mean 'mail'?" in output
     assert output.count("Traceback") == 2

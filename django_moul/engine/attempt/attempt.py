@@ -23,10 +23,11 @@ from django_moul.core.failures import Failure
 from django_moul.core.outcomes import Claim, Ending, Outcome, is_final
 from django_moul.engine.attempt.job_logging import LogBuffer, log_failure
 from django_moul.engine.attempt.rows import loading_first
-from django_moul.exceptions import CannotRun, Discard, InvalidJob, Retry, Snooze
+from django_moul.exceptions import CannotRun, Discard, InvalidJob, Requeue, Retry, Snooze
 from django_moul.flows.running_job import RunningJob
 from django_moul.flows.step_writer import StepWriter
 from django_moul.jobs import layers
+from django_moul.jobs.insert import Prepared
 from django_moul.jobs.worker import Worker, default_backoff
 from django_moul.models import Job
 
@@ -146,6 +147,8 @@ class Attempt(RunningJob):
         if not self._may_retry(error) or (has_real_error and not retries):
             return self.failed(error)
         try:
+            if requeue := next((part for part in parts if isinstance(part, Requeue)), None):
+                return self._requeued(requeue)
             if not retries:
                 return self._outcome(Ending.SNOOZED, delay=max(map(_delay_of, snoozes)))
             retry = max(retries, key=_delay_of)
@@ -157,6 +160,17 @@ class Attempt(RunningJob):
         return self._outcome(
             Ending.FAILED, failure=self._failure(self.error), delay=_delay_of(retry)
         )
+
+    def _requeued(self, requeue: Requeue) -> Outcome:
+        assert self.handler
+        job = requeue.prepared
+        if type(job) is not Prepared or job.template.worker != self.handler.name:
+            raise InvalidJob(f"Requeue takes what prepare() of {self.worker} returns.")
+        outcome = self._outcome(Ending.SNOOZED)
+        outcome.changes = job.as_requeued()
+        if requeue.__cause__:
+            outcome.changes |= {"state": "retryable", "failure": self._failure(requeue.__cause__)}
+        return outcome
 
     def _discarded(self, discard: Discard, raised: BaseException) -> Outcome:
         outcome = self.failed(discard)

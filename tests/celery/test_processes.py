@@ -1,0 +1,129 @@
+"""Celery's tasks under a real `moul_worker`."""
+
+import signal
+
+import pytest
+from celery import chord
+from celery.exceptions import ChordError, TaskRevokedError, WorkerLostError
+
+from django_moul.models import Job
+from tests.app.workers import echo as native
+from tests.celery import project
+from tests.celery.project import app, echo, errback
+from tests.events import happened, record, until
+
+ONE = ("--processes", "1")
+TWO = ("--processes", "2")
+
+
+def outcome(result):
+    return result.get(timeout=60, propagate=False)
+
+
+def test_a_worker_from_its_start_to_its_stop(site):
+    beat = {"tick": {"task": echo.name, "schedule": 0.2, "args": ["tick"]}}
+    worker = site.ready_worker(*ONE, CELERY_BEAT_SCHEDULE=beat, MOUL={"SHUTDOWN_GRACE": 0})
+    assert "1 slot" in worker.output
+    assert native.enqueue(7).get_result(30) == 7
+    until(lambda: happened("echo", value="tick"))
+    (reply,) = until(app.control.ping)
+    (name,) = reply
+    assert project.digest.name in app.control.inspect().registered()[name]
+
+    held = project.hold.delay("first")
+    until(lambda: happened("holding"))
+    (active,) = app.control.inspect([name]).active()[name]
+    assert (active["id"], active["args"]) == (held.id, ["first"])
+    held.revoke(terminate=True)
+    assert isinstance(outcome(held), TaskRevokedError)
+
+    held = project.hold.delay("second")
+    until(lambda: happened("holding", what="second"))
+    worker.terminate()
+    until(lambda: "the stop waits" in worker.output)
+    record("release")
+    assert worker.wait(60) == 0
+    assert held.get(timeout=1) == "second"
+    sent = [event.which for event in happened("signal") if event.which in project.WORKER_SIGNALS]
+    assert sorted(sent) == sorted(project.WORKER_SIGNALS)
+    assert app.control.ping() == []
+
+
+@pytest.mark.slow
+def test_a_task_whose_process_is_killed_follows_its_settings(site):
+    lost = [
+        task.apply_async([task.name], link_error=errback.s())
+        for task in (project.die, project.die_late)
+    ]
+    survivor = chord([project.die_and_return.s("part"), project.add.s(1)], echo.s()).delay()
+    broken = chord([project.die.s("doomed"), project.add.s(1)], echo.s().on_error(errback.s()))()
+    site.worker(*TWO)
+    assert [type(outcome(result)) for result in lost] == [WorkerLostError] * 2
+    assert outcome(survivor) == ["part", 2]
+    assert isinstance(outcome(broken), ChordError)
+    until(lambda: not Job.objects.exclude(state__in=["completed", "discarded"]).exists())
+    assert sorted(event.task for event in happened("errback")) == sorted(
+        result.id for result in [*lost, broken]
+    )
+    assert len(happened("dying")) == 5
+    assert len(happened("echo")) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["killed", "forced to stop"])
+def test_when_a_whole_worker_is_lost_only_late_tasks_run_again(site, ending):
+    early = project.hold.apply_async(["early"], link_error=errback.s())
+    whole = chord([project.hold_late.s("late"), project.add.s(1)], echo.s()).delay()
+    worker = site.worker(*TWO)
+    until(lambda: len(happened("holding")) == 2)
+    if ending == "killed":
+        worker.signal_all(signal.SIGKILL)
+    else:
+        worker.terminate()
+        until(lambda: "the stop waits" in worker.output)
+        worker.terminate()
+    worker.wait(60)
+    record("release")
+    site.worker(*ONE)
+    assert outcome(whole) == ["late", 2]
+    assert isinstance(outcome(early), WorkerLostError)
+    until(lambda: happened("errback"))
+    assert sorted(event.what for event in happened("holding")) == ["early", "late", "late"]
+    assert len(happened("echo")) == 1
+
+
+@pytest.mark.slow
+def test_chords_finish_exactly_once_through_deploys_and_kills(site):
+    record("release")
+    numbers = range(40)
+    results = [
+        chord([project.hold_late.s([number, part]) for part in range(8)], echo.s()).delay()
+        for number in numbers
+    ]
+    for count, stop in enumerate([signal.SIGTERM, signal.SIGKILL, signal.SIGKILL], 1):
+        worker = site.worker(*TWO)
+        until(lambda count=count: len(happened("holding")) >= 60 * count)
+        worker.signal_all(stop)
+        worker.wait(60)
+    site.burst(*TWO)
+    expected = [[[number, part] for part in range(8)] for number in numbers]
+    assert [result.get(timeout=1) for result in results] == expected
+    assert sorted(event.value for event in happened("echo")) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [({"CELERY_WORKER_POOL": "gevent"}, "gevent"), ({"CELERY_TASK_PROTOCOL": 1}, "task_protocol")],
+)
+def test_a_worker_refuses_what_it_does_not_support(site, setting, named):
+    worker = site.worker(**setting)
+    assert worker.wait(60) == 1
+    assert named in worker.output
+
+
+def test_a_site_without_the_setting_imports_no_celery(site):
+    check = "import sys, django; django.setup(); import django_moul.management.running; "
+    check += "assert not {'celery', 'kombu', 'django_moul.celery'} & set(sys.modules)"
+    process = site.python("-c", check, MOUL={"CELERY_APP": None})
+    assert process.wait(60) == 0, process.output

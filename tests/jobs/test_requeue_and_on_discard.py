@@ -1,0 +1,66 @@
+from datetime import UTC, datetime
+
+import pytest
+
+from django_moul import Discard, InvalidJob, Requeue, current_job, worker
+from django_moul.models import Job
+from django_moul.testing import drain
+from tests.app.workers import echo
+from tests.events import happened, record
+
+pytestmark = pytest.mark.django_db
+
+
+@worker(max_attempts=1)
+def count_down(number: int):
+    if number:
+        later = count_down.using(delay=60, queue="later", priority=number)
+        raise Requeue(later.prepare(number - 1)) from OSError(f"at {number}")
+    return current_job().queue
+
+
+@worker(name="mourn")
+def mourn(job_id: str):
+    record("mourn", of=job_id, meta=current_job().meta, queue=current_job().queue)
+
+
+@worker(on_discard="mourn", max_attempts=2, backoff=lambda attempt: 0)
+def fragile(ending: str = ""):
+    if ending:
+        raise Discard("on purpose") if ending == "discard" else ValueError(ending)
+
+
+def test_a_requeued_job_keeps_its_id_and_takes_all_else_from_the_prepared_one():
+    job = count_down.enqueue(2)
+    assert (drain(), drain(advance=59)) == (1, 0)
+    job.refresh_from_db()
+    assert (job.state, job.args, job.priority) == ("retryable", {"number": 1}, 2)
+    drain(advance=62)
+    assert Job.objects.get().get_result() == "later"
+    assert [error["message"] for error in Job.objects.get().errors] == ["at 2", "at 1"]
+
+
+@pytest.mark.parametrize("wrong", ["another worker", "an id", "no job"])
+def test_requeue_refuses_what_the_job_cannot_become(wrong):
+    @worker(name="again", retry_on=())
+    def again():
+        given = {"another worker": echo.prepare(), "an id": again.using(id="x").prepare()}
+        raise Requeue(given.get(wrong))
+
+    again.enqueue()
+    with pytest.raises(InvalidJob, match="Requeue takes"):
+        drain()
+
+
+def test_on_discard_follows_each_discard_that_the_handler_did_not_choose():
+    mine = fragile.using(queue="mine", meta={"tenant": 7})
+    cancelled = mine.enqueue()
+    cancelled.cancel()
+    expired = mine.using(expires=datetime(2000, 1, 1, tzinfo=UTC)).enqueue()
+    failed = mine.enqueue("error")
+    mine.enqueue("discard")
+    mine.enqueue()
+    drain(raise_errors=False)
+    followed = happened("mourn", meta={"tenant": 7}, queue="mine")
+    assert sorted(event.of for event in followed) == sorted([cancelled.id, expired.id, failed.id])
+    assert Job.objects.filter(worker="mourn").count() == 3
