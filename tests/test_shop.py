@@ -3,6 +3,7 @@ from uuid import uuid4
 
 import pytest
 
+from django_moul import emit
 from django_moul.models import Job
 from django_moul.testing import drain
 from testproject.shop import partners
@@ -80,6 +81,18 @@ def test_an_order_that_fails_is_undone_for_good(admin_client, tea, refunds, mail
         assert flow.retry()
 
 
+@pytest.mark.parametrize(
+    "event, button, status", [("approved", "refuse", "refunded"), ("refused", "approve", "shipped")]
+)
+def test_what_the_page_says_is_decided_outranks_an_event(admin_client, tea, event, button, status):
+    start_order(admin_client, tea)
+    drain()
+    emit(f"{event}:{Order.objects.get().pk}")
+    assert f"is {button}d" in decide(admin_client, button)
+    drain(raise_errors=False)
+    assert Order.objects.get().status == status
+
+
 def test_an_order_cancelled_while_it_is_charged_is_refunded(client, tea, refunds, monkeypatch):
     flow = start_order(client, tea)
 
@@ -126,9 +139,10 @@ def test_retrying_a_dead_shipment_resumes_the_flow(admin_client, tea, mailoutbox
     assert (status_and_stock(), len(mailoutbox)) == (("shipped", 0), 1)
 
 
-def test_only_a_valid_address_gets_a_welcome_mail(client, tea, mailoutbox):
+def test_only_a_valid_address_gets_a_welcome_mail_and_only_once(client, tea, mailoutbox):
     assert b"valid email" in client.post("/subscribe/", {"address": "ann"}).content
-    client.post("/subscribe/", {"address": "ann@example.com"})
+    for address in "ann@example.com", "ann@example.com", " Ann@Example.com":
+        assert "is subscribed" in client.post("/subscribe/", {"address": address}, follow=True).text
     drain()
     assert [mail.to for mail in mailoutbox] == [["ann@example.com"]]
 

@@ -41,8 +41,10 @@ class OrderAdmin(ModelAdmin):
     def save_model(self, request: HttpRequest, obj: Order, form: Any, change: bool) -> None:
         decision = "approved" if "approve" in request.POST else "refused"
         by = {"by": request.user.get_username()}
-        # Both decisions have the same id, so the first one stands, however many people click.
-        if obj.status == "paid" and emit(f"{decision}:{obj.pk}", by, id=f"review:{obj.pk}"):
+        # The order's row holds the decision, so the first one stands however many people click.
+        # The event commits with it, and only wakes the flow.
+        if obj.move("paid", to=decision):
+            emit(f"{decision}:{obj.pk}", by)
             messages.success(request, f"{obj} is {decision}. Its flow takes it from here.")
         else:
             messages.warning(request, f"{obj} is not waiting for a decision.")

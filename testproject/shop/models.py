@@ -25,6 +25,7 @@ class Order(models.Model):
         placed = "placed"
         paid = "paid", "Paid, awaiting approval"
         approved = "approved"
+        refused = "refused"
         shipped = "shipped"
         cancelled = "cancelled"
         refunded = "refunded"
@@ -47,3 +48,10 @@ class Order(models.Model):
     def move(self, *sources: str, to: str) -> bool:
         """Change the status if it is one of `sources`. Of two jobs that race, only one succeeds."""
         return bool(Order.objects.filter(pk=self.pk, status__in=sources).update(status=to))
+
+
+class Subscriber(models.Model):
+    address = models.EmailField(unique=True)
+
+    def __str__(self) -> str:
+        return self.address

@@ -2,13 +2,13 @@ from uuid import uuid4
 
 from django import forms
 from django.contrib import messages
-from django.db import IntegrityError
+from django.db import IntegrityError, transaction
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from testproject.shop import checkout
-from testproject.shop.models import Order, Product
+from testproject.shop.models import Order, Product, Subscriber
 from testproject.shop.workers import send_email
 
 
@@ -20,7 +20,7 @@ class OrderForm(forms.Form):
 
 
 class SubscribeForm(forms.Form):
-    address = forms.EmailField(label="Email")
+    address = forms.EmailField(label="Email", max_length=254)
 
 
 def index(request: HttpRequest, **rejected_forms: forms.BaseForm) -> HttpResponse:
@@ -55,6 +55,11 @@ def subscribe(request: HttpRequest) -> HttpResponse:
     form = SubscribeForm(request.POST)
     if not form.is_valid():
         return index(request, subscribe_form=form)
-    job = send_email.enqueue(to=form.cleaned_data["address"])
-    messages.success(request, f"Your welcome mail is {job.id}. The worker prints it.")
+    address = form.cleaned_data["address"].lower()
+    # The row and its job commit together, and the unique column turns a second click away.
+    with transaction.atomic():
+        _, is_new = Subscriber.objects.get_or_create(address=address)
+        if is_new:
+            send_email.enqueue(to=address)
+    messages.success(request, f"{address} is subscribed. The worker prints the welcome mail.")
     return redirect("index")

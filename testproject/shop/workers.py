@@ -20,12 +20,11 @@ def fulfil(order_id: int) -> None:
     job.step("charge", charge, order)
     decisions = [f"approved:{order_id}", f"refused:{order_id}"]
     decision = job.wait_for("review", decisions, timeout=timedelta(days=1))
-    if decision is None:
-        raise Discard("Nobody reviewed the order in time.")
-    if decision.name.startswith("refused"):
-        raise Discard("The order was refused.")
+    if not job.step("approve", settle_review, order, decision and decision.name):
+        raise Discard(
+            "The order was refused." if decision else "Nobody reviewed the order in time."
+        )
 
-    job.step("approve", order.move, "paid", to="approved")
     job.run("ship", ship.prepare(order_id))
     job.run("announce", send_email.prepare(order.email, "order_shipped"))
     job.sleep("settle in", timedelta(days=7))
@@ -42,6 +41,12 @@ def charge(order: Order) -> str:
         refund.enqueue(order.pk)
         raise Discard("The order was cancelled while its card was being charged.")
     return payment
+
+
+def settle_review(order: Order, event: str | None) -> bool:
+    """Whether the order is approved. A decision that is on its row already outranks any event."""
+    order.move("paid", to="approved" if event == f"approved:{order.pk}" else "refused")
+    return Order.objects.filter(pk=order.pk, status="approved").exists()
 
 
 @worker(queue="orders", limit=Limit(running=2, rate="100/m"), max_attempts=2, backoff=lambda _: 1)
@@ -61,7 +66,8 @@ def ship(order_id: int) -> str | None:
 def cancel_order(order_id: int) -> None:
     """Undo an order whose flow was discarded, unless it has been shipped."""
     order = Order.objects.get(pk=order_id)
-    if order.move("placed", to="cancelled") or order.move("paid", "approved", to="refunded"):
+    charged = ("paid", "approved", "refused")
+    if order.move("placed", to="cancelled") or order.move(*charged, to="refunded"):
         Product.objects.filter(pk=order.product_id).update(stock=F("stock") + 1)
         reindex.enqueue(order.product_id)
         refund.enqueue(order_id)  # Even if it is not marked as paid: the bank's reply may be lost.

@@ -87,7 +87,7 @@ def place_order(name: str, card: str = Order.Card.valid, *, is_approved: bool = 
     with suppress(checkout.SoldOut):
         checkout.place(order)
         if is_approved:  # An event counts even if it comes before the flow waits for it.
-            emit(f"approved:{order.pk}", id=f"review:{order.pk}")
+            emit(f"approved:{order.pk}")
 
 
 @contextmanager
