@@ -10,12 +10,12 @@ from django.contrib.admin.models import CHANGE, DELETION
 from django.db import IntegrityError
 from django.http import HttpRequest, HttpResponse
 
-from django_moul.admin import base, display
+from django_moul.admin import base, display, effects
 from django_moul.admin.base import ModelAdmin, ReadOnlyAdmin, Report
 from django_moul.core import transitions
 from django_moul.core.transitions import FINISHED, Row
 from django_moul.db import chunks, database
-from django_moul.models import Dependency, Job
+from django_moul.models import Job
 from django_moul.operate import actions, references, submissions
 
 MAX_LISTED = 20
@@ -61,16 +61,12 @@ def foresee_deletion(job_admin: ModelAdmin, request: HttpRequest, ids: list[str]
     return deletion
 
 
-def count_followed_up(ids: list[str]) -> int:
-    """How many of these jobs' failures have set off another job, such as a refund."""
-    count = 0
-    for chunk in chunks(ids):
-        # A dependant loses its `run_when` when it is let go. One with a `step` is a flow's parent.
-        released = Dependency.objects.filter(
-            upstream_id__in=chunk, outcome="discarded", step=None, job__run_when=None
-        )
-        count += released.values("upstream_id").distinct().count()
-    return count
+def warnings_of(verb: actions.Verb, ids: list[str]) -> dict[str, object]:
+    """What a confirmation says about other jobs. An action that has any of these must ask first."""
+    return {
+        "effects": effects.foresee(verb, ids),
+        "followed_up": verb == "retry" and effects.count_followed_up(ids),
+    }
 
 
 @dataclass(frozen=True)
@@ -149,10 +145,11 @@ class Bulk:
             return self._perform(ids)
         eligible = self._eligible(ids)
         deletion = is_delete and foresee_deletion(self.page, self.request, eligible)
-        followed_up = self.action.verb == "retry" and count_followed_up(eligible)
         is_refused = deletion and not deletion.is_allowed
-        if eligible and (is_refused or (not is_settled and (must_ask or followed_up))):
-            return self._ask(eligible, deletion=deletion, followed_up=followed_up)
+        if eligible and (is_refused or not is_settled):
+            warnings = warnings_of(self.action.verb, eligible)
+            if is_refused or must_ask or any(warnings.values()):
+                return self._ask(eligible, deletion=deletion, **warnings)
         return self._perform(eligible)
 
     def _eligible(self, ids: list[str]) -> list[str]:

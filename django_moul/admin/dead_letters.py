@@ -1,9 +1,11 @@
 """Discarded jobs, grouped by worker, cause and where it was raised."""
 
 import re
+from datetime import UTC
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
 
+from django import forms
 from django.core.exceptions import BadRequest
 from django.http import HttpRequest, HttpResponse
 
@@ -18,6 +20,13 @@ MAX_GROUPS = 100
 
 # A browser would change a line break in a form's field, and the cause would then match no job.
 _ESCAPED_IN_A_FORM = re.compile(r"[%\r\n]")
+
+
+class _Shown(forms.Form):
+    """A group as its page showed it."""
+
+    count = forms.IntegerField()
+    last_seen = forms.DateTimeField()
 
 
 class DeadLetterAdmin(ReadOnlyAdmin):
@@ -49,10 +58,15 @@ class DeadLetterAdmin(ReadOnlyAdmin):
             "queue": queue or None,
         }
         jobs = Filters(state="discarded", **group).jobs()
+        # Jobs that have joined the group since the page counted it are left for the next page.
+        shown = _Shown(request.POST)
+        if shown.is_valid():
+            jobs = jobs.filter(failed_at__lte=shown.cleaned_data["last_seen"])
+        ids = list(jobs.values_list("id", flat=True))
         name = "retry_cancelled_too" if cause.startswith(stats.CANCELLATION) else "retry"
         subject = f"the dead letters with {display.describe(group)}"
         retry = bulk.Bulk(self, request, bulk.ACTIONS[name], subject, ("discarded",))
-        return retry.respond(lambda: list(jobs.values_list("id", flat=True)), must_ask=False)
+        return retry.respond(ids.copy, must_ask=len(ids) != shown.cleaned_data.get("count"))
 
 
 def _row(
@@ -61,6 +75,8 @@ def _row(
     of_worker = {"state": "discarded", "worker": group.worker} | ({"queue": queue} if queue else {})
     of_cause = of_worker | {"cause": group.cause, "raised_in": group.raised_in or NOWHERE}
     return vars(group) | {
+        "name": display.worker(group.worker),
+        "last_seen_field": group.last_seen.astimezone(UTC).isoformat(),
         "raised_in_field": group.raised_in or NOWHERE,
         "worker_query": urlencode(of_worker),
         "cause_query": urlencode(of_cause),

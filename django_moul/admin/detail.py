@@ -1,16 +1,18 @@
 """What a job's page shows. Everything that the job wrote passes through its Masker."""
 
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from django.db.models import Q, QuerySet
 
-from django_moul.admin import bulk, display, flows, graph
-from django_moul.core import logs
+from django_moul.admin import display, effects, flows, graph
+from django_moul.core import logs, nodes
+from django_moul.db import database
 from django_moul.masking import Masker
 from django_moul.models import Dependency, Job, LogLine, Pause
-from django_moul.operate import masked, timeline
+from django_moul.operate import errors, masked, timeline
+from django_moul.operate.graph import dead_children
 from django_moul.operate.timeline import Entry
 from django_moul.rules import batches
 
@@ -46,12 +48,18 @@ def context(job: Job) -> dict[str, Any]:
     # In order of outcome, so that the first shown are those that hold the job back.
     upstream = job.dependencies.order_by("-outcome")
     dependants = Dependency.objects.filter(upstream_id=job.id)
+    dead = dead_children([job.id])
+    lost_node = (
+        job.state == "executing" and nodes.lost(database()).filter(pk=job.attempted_by).first()
+    )
     return {
-        "title": job.worker,
-        "subtitle": job.id,
+        "title": job.worker.rpartition(".")[2],
         "job": job,
         "original": job,
-        "has_view_permission": True,
+        "now": display.exact(datetime.now(UTC)),
+        "worker": display.name(job.worker),
+        "last_heard": lost_node and display.relative(nodes.last_heard(lost_node)),
+        "dead_children": dead.count(),
         "badge": display.badge(job),
         "is_filling_batch": batches.is_filling(job.gate),
         "timeout": job.timeout and display.duration(job.timeout),
@@ -61,17 +69,17 @@ def context(job: Job) -> dict[str, Any]:
         "progress": masker.data(job.progress),
         "pause": job.state != "completed" and pauses.first(),
         "blockers": _blockers(job),
-        "is_followed_up": job.state == "discarded" and bulk.count_followed_up([job.id]),
+        "is_followed_up": job.state == "discarded" and effects.count_followed_up([job.id]),
         "data": {name: display.pretty(value) for name, value in data.items() if value is not None},
         "timeline": _timeline(job, entries, masker),
         "has_earlier_steps": len(entries) >= MAX_SHOWN and job.steps.all()[MAX_SHOWN:].exists(),
         "wait": wait and flows.banner(job, wait, masker),
         "graph": graph.drawing(job, masker),
         "relatives": {
-            "Comes after": _relatives(upstream.filter(step=None), "upstream_id"),
-            "Comes before": _relatives(dependants.filter(step=None), "job_id"),
-            "Child of": _relatives(dependants.exclude(step=None), "job_id"),
-            "Children": _relatives(upstream.exclude(step=None), "upstream_id"),
+            "Comes after": _relatives("upstream_id", upstream.filter(step=None)),
+            "Comes before": _relatives("job_id", dependants.filter(step=None)),
+            "Child of": _relatives("job_id", dependants.exclude(step=None)),
+            "Children": _relatives("upstream_id", dead, upstream.exclude(step=None)),
         },
         "log_runs": _logged_runs(job, masker),
         "most": MAX_SHOWN,
@@ -83,11 +91,15 @@ def _timeline(job: Job, entries: list[Entry], masker: Masker) -> list[dict[str, 
     events = [_event("Enqueued", job.inserted_at)]
     # Once the job has completed, its failures are history and no cause for alarm.
     tone = "scheduled" if job.state == "completed" else "discarded"
-    for error in masker.errors(job.errors):
+    for error in errors.shown(job.errors, masker):
+        at = datetime.fromisoformat(error["at"])
         text = f"Attempt {error['attempt']} failed on {error['node']}"
         if not error["node"] or error["exception"].endswith(".JobCancelled"):
-            text = "Stopped" if error["node"] else "Did not run"
-        events.append(_event(text, datetime.fromisoformat(error["at"]), tone, error))
+            has_run = error["node"] or (
+                job.attempted_at and job.attempted_at.timestamp() < at.timestamp()
+            )
+            text = "Stopped" if has_run else "Did not run"
+        events.append(_event(text, at, tone, error))
     if job.attempted_at and job.state in ("executing", "completed"):
         text = f"Attempt {job.attempt} started on {job.attempted_by}"
         events.append(_event(text, job.attempted_at, "executing"))
@@ -115,11 +127,17 @@ def _step_event(entry: Entry, masker: Masker) -> dict[str, Any]:
     return _event(line.text, line.at, line.tone) | {"step": line.step, "value": line.value}
 
 
-def _relatives(edges: QuerySet[Dependency], column: str) -> list[dict[str, Any]]:
+def _relatives(column: str, *sources: QuerySet[Dependency]) -> list[dict[str, Any]]:
     """A relative that has been deleted or pruned has only its id."""
-    ids = list(edges.values_list(column, flat=True)[: MAX_SHOWN + 1])
+    found = [
+        id for edges in sources for id in edges.values_list(column, flat=True)[: MAX_SHOWN + 1]
+    ]
+    ids = list(dict.fromkeys(found))
     jobs = Job.objects.only("worker", *display.BADGE_COLUMNS).in_bulk(ids)
-    known = {id: {"worker": job.worker, "badge": display.badge(job)} for id, job in jobs.items()}
+    known = {
+        id: {"worker": display.short_name(job.worker), "badge": display.badge(job)}
+        for id, job in jobs.items()
+    }
     return [{"id": id, **known.get(id, {})} for id in ids]
 
 

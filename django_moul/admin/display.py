@@ -1,12 +1,13 @@
 """Values as the pages show them. Callers mask a job's data before it comes here."""
 
 import json
+import re
 import time
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.utils import formats, timezone
-from django.utils.html import format_html
+from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
 from django_moul.models import Job
@@ -14,6 +15,9 @@ from django_moul.models import Job
 MAX_TEXT_CHARACTERS = 20_000  # Of one argument, result or step on a job's page.
 MAX_SUMMARY_CHARACTERS = 60  # Of one argument in a row.
 MAX_SUMMARY_ARGUMENTS = 12
+
+# A line may break after a separator in a name, or else after so many letters.
+_UNBROKEN = re.compile(r"[._:/-]*[^._:/-]{0,30}[._:/-]*")
 
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 
@@ -37,8 +41,26 @@ def one_line(value: Any) -> str:
 def summary(args: dict[str, Any]) -> list[tuple[str, str]]:
     """The first arguments' names, each with the start of its value."""
     shown = list(args.items())[:MAX_SUMMARY_ARGUMENTS]
-    pairs = [(_start(name), _start(_json(value))) for name, value in shown]
+    pairs = [(_start(key), _start(_json(value))) for key, value in shown]
     return [*pairs, ("…", "")] if len(args) > len(shown) else pairs
+
+
+def name(text: str) -> SafeString:
+    """A worker's or a queue's name, which wraps between its words."""
+    parts = [[part] for part in _UNBROKEN.findall(text) if part]
+    return format_html_join(SafeString("<wbr>"), "{}", parts)
+
+
+def short_name(worker: str) -> SafeString:
+    return name(worker.rpartition(".")[2])
+
+
+def worker(full_name: str) -> SafeString:
+    """The short name leads, since the workers of a site mostly differ at their ends."""
+    if "." not in full_name:
+        return name(full_name)
+    html = '{0} <span class="moul-place" title="{1}">{1}</span>'
+    return format_html(html, short_name(full_name), full_name)
 
 
 def number(value: float, decimals: int = 0) -> str:
@@ -76,8 +98,11 @@ def relative(moment: datetime) -> SafeString:
 
 
 def describe(filters: dict[str, str]) -> str:
-    labels = {"q": "search", "raised_in": "raised in"}
-    return ", ".join(f"{labels.get(key, key)} {value}" for key, value in filters.items() if value)
+    return ", ".join(f"{label(key)} {value}" for key, value in filters.items() if value)
+
+
+def label(filter_name: str) -> str:
+    return "search" if filter_name == "q" else filter_name.replace("_", " ")
 
 
 def _short_number(value: float) -> str:

@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
 from django_moul.admin import display
 from django_moul.masking import Masker
 from django_moul.models import Job
-from django_moul.operate import graph
+from django_moul.operate import graph, search
 from django_moul.operate.graph import Crowd, Link
 
 MAX_BOXES_IN_A_ROW = 4  # A wider row has a box for each worker, or failing that one for them all.
@@ -26,7 +27,7 @@ _GONE = display.Badge("deleted", "scheduled")
 class State(NamedTuple):
     text: str
     tone: str
-    example: str | None  # The id of a job to link to.
+    query: str | None = None  # It makes the job list show these jobs.
 
 
 @dataclass(eq=False)
@@ -69,7 +70,9 @@ def drawing(job: Job, masker: Masker) -> dict[str, Any] | None:
         ids_by_depth[depths[job_id]].append(job_id)
     rows = defaultdict[int, list[Box]](list)
     for depth, ids in ids_by_depth.items():
-        rows[depth] = [_box(group, jobs) for group in _groups(ids, jobs, apart=job.id)]
+        rows[depth] = [
+            _box(group, jobs, workflow.links) for group in _groups(ids, jobs, apart=job.id)
+        ]
 
     box_of = {job_id: box for row in rows.values() for box in row for job_id in box.ids}
     lines = {(box_of[link.earlier], box_of[link.later]): link.is_child for link in workflow.links}
@@ -125,7 +128,7 @@ def _groups(ids: list[str], jobs: dict[str, Job], apart: str) -> list[list[str]]
     return groups if len(groups) <= MAX_BOXES_IN_A_ROW else [*own, others]
 
 
-def _box(ids: list[str], jobs: dict[str, Job]) -> Box:
+def _box(ids: list[str], jobs: dict[str, Job], links: set[Link]) -> Box:
     workers = {jobs[job_id].worker for job_id in ids if job_id in jobs}
     if len(workers) > 1:
         title = f"{display.number(len(workers))} workers"
@@ -137,10 +140,14 @@ def _box(ids: list[str], jobs: dict[str, Job]) -> Box:
     if len(ids) == 1:
         (badge,) = by_badge
         job_id = ids[0]
-        states = [State(badge.text, badge.tone, None)]
+        states = [State(badge.text, badge.tone)]
         return Box(title, job_id, states, ids, job_id if job_id in jobs else None)
     states = [
-        _counted(len(members), badge, None if badge is _GONE else members[0])
+        _counted(
+            len(members),
+            badge,
+            None if badge is _GONE else _filters_for([jobs[id] for id in members], links),
+        )
         for badge, members in sorted(by_badge.items())
     ]
     return Box(title, display.jobs(len(ids)), states, ids)
@@ -149,16 +156,33 @@ def _box(ids: list[str], jobs: dict[str, Job]) -> Box:
 def _crowd_box(crowd: Crowd, masker: Masker) -> Box:
     states = []
     for state, count in sorted(crowd.states.items()):
-        badge = display.Badge(state, state) if state in crowd.examples else _GONE
-        states.append(_counted(count, badge, crowd.examples.get(state)))
+        if state == _GONE.text:
+            states.append(_counted(count, _GONE, None))
+        else:
+            filters = {"parent": crowd.parent, "state": state}
+            states.append(_counted(count, display.Badge(state, state), filters))
     uncounted = crowd.total - crowd.states.total()
     if uncounted:
         states.append(_counted(uncounted, display.Badge("not counted", "scheduled"), None))
     return Box(masker.text(crowd.step), f"{display.number(crowd.total)} children", states)
 
 
-def _counted(count: int, badge: display.Badge, example: str | None) -> State:
-    return State(f"{display.number(count)} {badge.text}", badge.tone, example)
+def _filters_for(members: list[Job], links: set[Link]) -> dict[str, str]:
+    """Few jobs are named. More are found by what they share, which other jobs may share too."""
+    ids = {job.id for job in members}
+    if len(" ".join(ids)) <= search.MAX_CHARACTERS:
+        return {"q": " ".join(sorted(ids))}
+    shared = {
+        "state": {job.state for job in members},
+        "worker": {job.worker for job in members},
+        "parent": {link.earlier for link in links if link.is_child and link.later in ids},
+    }
+    return {name: values.pop() for name, values in shared.items() if len(values) == 1}
+
+
+def _counted(count: int, badge: display.Badge, filters: dict[str, str] | None) -> State:
+    query = urlencode(filters) if filters else None
+    return State(f"{display.number(count)} {badge.text}", badge.tone, query)
 
 
 def _place(rows: list[list[Box]], lines: Iterable[tuple[Box, Box]]) -> dict[Box, int]:

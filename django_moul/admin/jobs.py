@@ -1,5 +1,6 @@
 """The job list and its actions, and a job's own page."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,10 @@ from django.urls import URLPattern, reverse
 
 from django_moul.admin import base, bulk, detail, display, flows, listing
 from django_moul.admin.base import ReadOnlyAdmin, Report
+from django_moul.core.transitions import Row
 from django_moul.exceptions import InvalidJob, JobExecuting
 from django_moul.models import Job
-from django_moul.operate import filters, search
+from django_moul.operate import actions, filters
 
 
 class JobAdmin(ReadOnlyAdmin):
@@ -45,16 +47,15 @@ class JobAdmin(ReadOnlyAdmin):
         except InvalidJob as error:
             refusal = str(error)
         suggestions = listing.suggestions()
-        meant = None
-        if jobs and not jobs.count:
-            meant = search.probably_meant(given.get("q", ""), suggestions["worker"])
+        meant = listing.meant(given, suggestions["worker"]) if jobs and not jobs.count else None
         return self.render(
             request,
             "job/list",
             title="Jobs",
-            cl=jobs,
+            found=jobs,
             refusal=refusal,
             given=given,
+            chosen=listing.chosen(given),
             states=filters.STATES,
             suggestions=suggestions,
             meant=meant,
@@ -102,12 +103,29 @@ class JobAdmin(ReadOnlyAdmin):
         if name == "wake":
             sleep = flows.still_waiting(job, "sleep", request.POST.get("wait"))
             return self.perform(request, job.id, partial(flows.wake, job, sleep), job_id=job.id)
-        if name not in _BUTTONS:
-            raise BadRequest("Unknown action.")
-        is_settled = "confirmed" in request.POST or base.is_repeat(request)
-        if name == "retry" and not is_settled and bulk.count_followed_up([job.id]):
-            return self._ask(request, name, job, followed_up=1)
-        return self.perform(request, job.id, partial(_BUTTONS[name], job), job_id=job.id)
+        if name == "retry":
+            retry = partial(_retry, job, request.POST.get("state", job.state))
+            return self._ask_or_act(request, "retry", job, retry, must_ask=False)
+        if name == "cancel":
+            is_under_way = job.state == "executing" or bool(job.waits_for)
+            cancel = partial(_cancel, job)
+            return self._ask_or_act(request, "cancel", job, cancel, must_ask=is_under_way)
+        raise BadRequest("Unknown action.")
+
+    def _ask_or_act(
+        self,
+        request: HttpRequest,
+        verb: actions.Verb,
+        job: Job,
+        action: Callable[[], Report],
+        *,
+        must_ask: bool,
+    ) -> HttpResponse:
+        if "confirmed" not in request.POST and not base.is_repeat(request):
+            warnings = bulk.warnings_of(verb, [job.id])
+            if must_ask or any(warnings.values()):
+                return self._ask(request, verb, job, **warnings)
+        return self.perform(request, job.id, action, job_id=job.id)
 
     def _emit(self, request: HttpRequest, job: Job) -> HttpResponse:
         wait = flows.still_waiting(job, "event", request.POST.get("wait"))
@@ -130,7 +148,8 @@ class JobAdmin(ReadOnlyAdmin):
             return self._gone(request, object_id)
         deletion = bulk.foresee_deletion(self, request, [job_id])
         if job and (request.method != "POST" or not deletion.is_allowed):
-            return self._ask(request, "delete", job, deletion=deletion)
+            warnings = bulk.warnings_of("delete", [job_id])
+            return self._ask(request, "delete", job, deletion=deletion, **warnings)
         delete = partial(_delete, job or Job(id=job_id))
         self.perform(request, job_id, delete, job_id=job_id, flag=DELETION)
         return self._to_list()
@@ -144,7 +163,8 @@ class JobAdmin(ReadOnlyAdmin):
             what=job.id,
             subject=job.id,
             back="../change/",
-            fields=[("action", [verb])],
+            job=job,
+            fields=[("action", [verb]), ("state", [request.POST.get("state", job.state)])],
             **warnings,
         )
 
@@ -159,8 +179,13 @@ class JobAdmin(ReadOnlyAdmin):
         return HttpResponseRedirect(reverse(f"{self.admin_site.name}:django_moul_job_changelist"))
 
 
-def _retry(job: Job) -> Report:
-    if job.retry():
+def _retry(job: Job, shown_state: str) -> Report:
+    def is_as_shown(row: Row) -> bool:
+        # A flow may have gone to sleep since the page was made, and a retry would wake it.
+        is_not_due = row.state in ("scheduled", "retryable") and not row.waits_for
+        return row.state == shown_state and (row.state == "discarded" or is_not_due)
+
+    if actions.apply_where("retry", [job.id], is_as_shown):
         return True, "Retried the job."
     return False, f"The job was not retried: it is {job.state}."
 
@@ -179,6 +204,3 @@ def _delete(job: Job) -> Report:
     except IntegrityError:
         return False, "The job was not deleted: one of the project's own rows refers to it."
     return True, "Deleted the job."
-
-
-_BUTTONS = {"retry": _retry, "cancel": _cancel}

@@ -10,10 +10,11 @@ from django.http import QueryDict
 
 from django_moul import validation
 from django_moul.admin import display, flows
-from django_moul.core import totals
+from django_moul.core import nodes, totals
+from django_moul.db import database
 from django_moul.jobs import registry
 from django_moul.models import Job, Total
-from django_moul.operate import browse, filters, masked, search
+from django_moul.operate import browse, filters, graph, masked, search
 from django_moul.operate.browse import Position
 from django_moul.operate.filters import Filters
 
@@ -21,7 +22,9 @@ PER_PAGE = 50
 COUNT_TO = 1000  # Past so many matches, the page says only that there are more.
 MAX_SUGGESTIONS = 200
 
-_FILTERS = ("state", "queue", "worker", "cause", "raised_in", "tag", "since", "until")
+_IN_THE_FORM = ("state", "queue", "worker", "tag", "since", "until")
+_IN_LINKS = ("cause", "raised_in", "parent", "node", "failed_since", "completed_since")
+_FILTERS = (*_IN_THE_FORM, *_IN_LINKS)
 # The admin adds these to its links by itself.
 _IGNORED = ("_changelist_filters", "_popup", "_to_field", "e", "p")
 
@@ -37,6 +40,33 @@ def given(parameters: QueryDict) -> dict[str, str]:
     return {name: text for name, text in values.items() if text}
 
 
+def chosen(given: dict[str, str]) -> list[dict[str, Any]]:
+    """The filters in force, each with the address that takes it away."""
+    return [
+        {
+            "name": name,
+            "label": display.label(name),
+            "value": given[name],
+            "has_field": name in _IN_THE_FORM,
+            "without": urlencode({other: text for other, text in given.items() if other != name}),
+        }
+        for name in _FILTERS
+        if name in given
+    ]
+
+
+def meant(given: dict[str, str], workers: list[str]) -> dict[str, str] | None:
+    """What to offer when a search has found nothing: the corrected text, and its address."""
+    corrections = {
+        "q": search.probably_meant(given.get("q", ""), workers),
+        "worker": search.nearest_worker(given["worker"], workers) if "worker" in given else None,
+    }
+    changed = {name: text for name, text in corrections.items() if text and text != given[name]}
+    if not changed:
+        return None
+    return {"text": " ".join(changed.values()), "query": urlencode(given | changed)}
+
+
 @dataclass(frozen=True)
 class Query:
     filters: Filters
@@ -45,11 +75,11 @@ class Query:
     @classmethod
     def parse(cls, given: dict[str, str]) -> "Query":
         """Raises InvalidJob, with a message for the user."""
-        chosen = {name: given[name] for name in _FILTERS if name in given}
-        return cls(filters.parse(chosen), search.parse(given.get("q", "")))
+        typed = {name: given[name] for name in _FILTERS if name in given}
+        return cls(filters.parse(typed), search.parse(given.get("q", "")))
 
     def all_ids(self) -> list[str]:
-        return list(search.matching_ids(self.filters.jobs(), self.search))
+        return search.matching_ids(self.filters.jobs(), self.search)
 
 
 class JobList:
@@ -64,7 +94,9 @@ class JobList:
         )
         shown = masked.summaries([match.id for match in found.matches[:PER_PAGE]])
         self.result_list = [summary.job for summary in shown]
-        self.rows = [_row(summary) for summary in shown]
+        lost = set(nodes.lost(database()).values_list("id", flat=True))
+        dead_children = graph.count_dead_children([job.id for job in self.result_list])
+        self.rows = [_row(each, lost, dead_children[each.job.id]) for each in shown]
         self.count = len(found.matches)
         self.is_counted = found.stopped_at is None
         rest = found.rest_after(PER_PAGE)
@@ -72,7 +104,7 @@ class JobList:
         self.older_query = rest and urlencode(given | {"before": str(rest)})
         # A custom id is sought as a word too, so its job may be many pages or searches away.
         self.unlisted_ids = []
-        if rest and self.is_first and query.search.words:
+        if rest and self.is_first and not query.search.is_by_id:
             named = query.filters.jobs().filter(pk__in=query.search.ids)
             older = browse.older_than(query.search.narrow(named), rest)
             self.unlisted_ids = query.search.keep_matches(list(older.values_list("id", flat=True)))
@@ -98,10 +130,14 @@ def suggestions() -> dict[str, list[str]]:
     return {column: sorted(names)[:MAX_SUGGESTIONS] for column, names in found.items()}
 
 
-def _row(summary: masked.Summary) -> dict[str, Any]:
+def _row(summary: masked.Summary, lost_nodes: set[str], dead_children: int) -> dict[str, Any]:
     job = summary.job
     return {
         "job": job,
+        "name": display.short_name(job.worker),
+        "queue": display.name(job.queue),
+        "is_node_lost": job.state == "executing" and job.attempted_by in lost_nodes,
+        "dead_children": dead_children,
         "args": None if summary.args is None else display.summary(summary.args),
         "error": summary.error,
         # The error stays on a job that has since completed, or been retried by hand.

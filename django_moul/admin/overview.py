@@ -4,6 +4,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
+from urllib.parse import urlencode
 
 from django.core.exceptions import BadRequest
 from django.db.models import Sum
@@ -11,15 +12,16 @@ from django.http import HttpRequest, HttpResponse
 
 from django_moul.admin import display, schedules
 from django_moul.admin.base import ReadOnlyAdmin, Report, is_refresh
-from django_moul.admin.sections import Sections
+from django_moul.admin.sections import Sections, since_minute
 from django_moul.core import totals
 from django_moul.exceptions import InvalidJob
 from django_moul.jobs import registry
-from django_moul.models import Schedule, Total
+from django_moul.models import Job, Schedule, Total
 from django_moul.rules import pauses
 
 BARS = 60
 CHART_HEIGHT = 100  # In the SVG's own units, as is the next.
+MARKED_BARS = (0, 15, 30, 45)  # The axis gives the time at which each of these begins.
 MIN_BAR_HEIGHT = 2  # So that one failure among a million still shows.
 
 
@@ -58,6 +60,8 @@ class OverviewAdmin(ReadOnlyAdmin):
 
 def _switch(action: str, queue: str, worker: str | None, subject: str) -> Report:
     try:
+        if action == "pause" and worker and not _is_in_queue(worker, queue):
+            return False, f"Nothing was paused: {worker} has never used the queue {queue}."
         if action == "pause":
             paused = pauses.pause(queue, worker)
             return paused, f"Paused {subject}." if paused else f"The {subject} was paused already."
@@ -65,6 +69,16 @@ def _switch(action: str, queue: str, worker: str | None, subject: str) -> Report
         return resumed, f"Resumed {subject}." if resumed else f"The {subject} was not paused."
     except InvalidJob as error:
         return False, str(error)
+
+
+def _is_in_queue(worker: str, queue: str) -> bool:
+    declared = registry.find(worker)
+    names = {"worker": worker, "queue": queue}
+    return (
+        bool(declared and (declared.option("queue") or "default") == queue)
+        or Total.objects.filter(minute=totals.ALL_TIME, **names).exists()
+        or Job.objects.filter(**names).exists()
+    )
 
 
 def _charts(hours: int) -> list[dict[str, Any]]:
@@ -75,9 +89,12 @@ def _charts(hours: int) -> list[dict[str, Any]]:
     waits = [seconds / (count or 1) for seconds, count in zip(waited, attempts, strict=True)]
     mean_wait = sum(waited) / (sum(attempts) or 1)
     times = [f"{display.local((first_minute + bar * hours) * 60):%H:%M}" for bar in range(BARS)]
+    since = since_minute(first_minute)
     return [
-        _chart("Completed", "completed", times, completed, sum(completed), display.number),
-        _chart("Failed attempts", "discarded", times, failed, sum(failed), display.number),
+        _chart("Completed", "completed", times, completed, sum(completed), display.number)
+        | {"query": urlencode({"state": "completed", "completed_since": since})},
+        _chart("Failed attempts", "discarded", times, failed, sum(failed), display.number)
+        | {"query": urlencode({"failed_since": since})},
         _chart("Mean wait", "available", times, waits, mean_wait, display.duration),
     ]
 
@@ -108,5 +125,9 @@ def _chart(
         bars.append(
             {"y": CHART_HEIGHT - height, "height": height, "label": f"{at}  {spell(value)}"}
         )
-    labels = {"overall": spell(overall), "peak": peak and spell(peak), "start": times[0]}
-    return {"title": title, "tone": tone, "bars": bars, **labels}
+    labels = {
+        "overall": spell(overall),
+        "peak": peak and spell(peak),
+    }
+    marks = [times[bar] for bar in MARKED_BARS]
+    return {"title": title, "tone": tone, "bars": bars, "marks": marks, **labels}

@@ -7,9 +7,11 @@ from django.contrib.admin.models import CHANGE, DELETION
 from django.core.exceptions import BadRequest
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
+from django.utils.crypto import salted_hmac
 
-from django_moul.admin import display
+from django_moul.admin import base, display
 from django_moul.admin.base import ReadOnlyAdmin, Report
+from django_moul.admin.timing_form import TimingForm
 from django_moul.exceptions import InvalidJob
 from django_moul.models import Schedule
 from django_moul.schedules import actions, stored
@@ -18,8 +20,8 @@ from django_moul.schedules.actions import Entry
 PER_PAGE = 50
 ON_OVERVIEW = 10  # Of each kind.
 
-_TIMING = ("cron", "timezone", "every", "spread")
 _GONE = False, "Nothing was done: that schedule has changed or gone since the page was loaded."
+_OVERTAKEN = "Nothing was saved: someone has changed this schedule. Here it is as it stands now."
 
 
 class ScheduleAdmin(ReadOnlyAdmin):
@@ -34,11 +36,11 @@ class ScheduleAdmin(ReadOnlyAdmin):
             self.require(request, "manage_queues")
             row = Schedule.objects.filter(pk=request.GET["edit"]).first()
             if row:
-                return self._form(request, row, _as_typed(row))
+                return self._form(request, row, TimingForm(row))
         search = request.GET.get("q", "").strip()
-        page = Paginator(actions.stored_rows(search), PER_PAGE).get_page(request.GET.get("p"))
+        page = Paginator(actions.stored_ids(search), PER_PAGE).get_page(request.GET.get("p"))
         declared = actions.declared(search)
-        rows = [*declared, *page] if page.number == 1 else list(page)
+        rows = list(actions.stored_rows().filter(pk__in=list(page)))
         return self.render(
             request,
             "schedules/list",
@@ -46,74 +48,84 @@ class ScheduleAdmin(ReadOnlyAdmin):
             search=search,
             page=page,
             total=len(declared) + page.paginator.count,
-            schedules=[_shown(entry) for entry in actions.entries(rows)],
+            schedules=_shown([*declared, *rows] if page.number == 1 else rows),
         )
 
     def _form(
-        self, request: HttpRequest, row: Schedule, typed: dict[str, str], error: str = ""
+        self, request: HttpRequest, row: Schedule, form: TimingForm, refusal: str = ""
     ) -> HttpResponse:
-        title = f"Schedule {row.name}"
         return self.render(
-            request, "schedules/edit", title=title, row=row, typed=typed, error=error
+            request,
+            "schedules/edit",
+            title=f"Schedule {row.name}",
+            row=row,
+            version=_version(row),
+            form=form,
+            refusal=refusal,
         )
 
     def act(self, request: HttpRequest) -> HttpResponse:
         self.require(request, "manage_queues")
         action = request.POST.get("action", "")
-        if action not in _ACTIONS:
+        if action not in (*_ACTIONS, "preview", "retime"):
             raise BadRequest("Unknown action.")
         row = actions.find(request.POST.get("schedule", ""))
         if not row:
             return self.perform(request, "a schedule that has gone", lambda: _GONE)
-        if action in ("retime", "delete") and row.origin != "stored":
+        if action in ("preview", "retime", "delete") and row.origin != "stored":
             raise BadRequest("A declared schedule is changed in the code.")
-        act = partial(_ACTIONS[action], row)
-        if action == "retime":
-            typed = {name: request.POST.get(name, "").strip() for name in _TIMING}
-            try:
-                act = partial(act, _timing(typed))
-            except InvalidJob as error:
-                return self._form(request, row, typed, str(error))
+        is_as_shown = request.POST.get("version", _version(row)) == _version(row)
+        if action in ("preview", "retime"):
+            if not is_as_shown and not base.is_repeat(request):
+                return self._form(request, row, TimingForm(row), _OVERTAKEN)
+            form = TimingForm(row, request.POST)
+            if not form.is_valid() or action == "preview":
+                return self._form(request, row, form)
+            return self.perform(request, _subject(row), partial(_retime, row, form.timing))
+        act = partial(_ACTIONS[action], row) if is_as_shown else lambda: _GONE
         flag = DELETION if action == "delete" else CHANGE
-        return self.perform(request, f"schedule {row.name}", act, flag=flag)
+        return self.perform(request, _subject(row), act, flag=flag)
 
 
 def first_few() -> list[dict[str, Any]]:
     """For the overview: declared schedules, and then the stored ones that run next."""
     soonest = Schedule.objects.filter(next_tick__gt=0).order_by("next_tick")
-    rows = [*actions.declared()[:ON_OVERVIEW], *soonest[:ON_OVERVIEW]]
-    return [_shown(entry) for entry in actions.entries(rows)]
+    return _shown([*actions.declared()[:ON_OVERVIEW], *soonest[:ON_OVERVIEW]])
 
 
-def _shown(entry: Entry) -> dict[str, Any]:
-    entry = entry.masked()
+def _shown(rows: list[Schedule]) -> list[dict[str, Any]]:
+    entries = zip(rows, actions.entries(rows), strict=True)
+    return [_table_row(entry.masked()) | {"version": _version(row)} for row, entry in entries]
+
+
+def _table_row(entry: Entry) -> dict[str, Any]:
     return vars(entry) | {
-        "args": display.one_line(entry.args) if entry.args else "",
+        "worker_name": display.worker(entry.worker),
+        "args": display.summary(entry.args),
         "next_run": entry.next_run and display.relative(entry.next_run),
         "last_run": entry.last_run and display.relative(entry.last_run),
     }
 
 
-def _as_typed(row: Schedule) -> dict[str, str]:
-    values = {name: getattr(row, name) or "" for name in _TIMING}
-    return {name: str(value).removesuffix(".0") for name, value in values.items()}
+def _version(row: Schedule) -> str:
+    """It changes when what a schedule runs, or when it runs, does. A declared one's id does that.
+
+    The digest is keyed, so that it cannot be used to guess a masked argument.
+    """
+    if row.origin != "stored":
+        return ""
+    shown = [row.worker, row.args, row.cron, row.timezone, row.every, row.spread]
+    return salted_hmac(__name__, ascii(shown), algorithm="sha256").hexdigest()[:32]
 
 
-def _timing(typed: dict[str, str]) -> dict[str, Any]:
-    """The form's fields as options, checked."""
-    timing: dict[str, Any] = {name: text or None for name, text in typed.items()}
-    for name in ("every", "spread"):
-        try:
-            timing[name] = timing[name] and float(timing[name])
-        except ValueError:
-            raise InvalidJob(f"{name} must be a number of seconds.", name) from None
-    stored.parse_timing(**timing)
-    return timing
+def _subject(row: Schedule) -> str:
+    """Tenants may each have a schedule of one name."""
+    return f"schedule {row.name} of {row.scope}" if row.scope else f"schedule {row.name}"
 
 
 def _run(row: Schedule) -> Report:
     try:
-        return True, f"Enqueued {row.worker} as {actions.run_now(row).id}."
+        return True, f"Enqueued {actions.run_now(row).id} for the {_subject(row)}."
     except InvalidJob as error:
         why = actions.masker_of(row.worker, row.args).text(str(error))
         return False, f"Nothing was run. {why}"
@@ -121,32 +133,31 @@ def _run(row: Schedule) -> Report:
 
 def _pause(row: Schedule) -> Report:
     if actions.set_enabled(row, False):
-        return True, f"Paused the schedule {row.name}."
-    return False, f"The schedule {row.name} was paused already."
+        return True, f"Paused the {_subject(row)}."
+    return False, f"The {_subject(row)} was paused already."
 
 
 def _resume(row: Schedule) -> Report:
     if actions.set_enabled(row, True):
-        return True, f"Resumed the schedule {row.name}. Ticks that it missed are not made up."
-    return False, f"The schedule {row.name} was not paused."
+        return True, f"Resumed the {_subject(row)}. Ticks that it missed are not made up."
+    return False, f"The {_subject(row)} was not paused."
 
 
 def _retime(row: Schedule, timing: dict[str, Any]) -> Report:
     if actions.retime(row, **timing):
-        return True, f"Changed the timing of the schedule {row.name}."
+        return True, f"Changed the timing of the {_subject(row)}."
     return _GONE
 
 
 def _delete(row: Schedule) -> Report:
     if stored.remove(row.name, row.scope):
-        return True, f"Deleted the schedule {row.name}."
+        return True, f"Deleted the {_subject(row)}."
     return _GONE
 
 
-_ACTIONS: dict[str, Any] = {
+_ACTIONS = {
     "run": _run,
     "pause": _pause,
     "resume": _resume,
-    "retime": _retime,
     "delete": _delete,
 }

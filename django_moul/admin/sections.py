@@ -4,7 +4,6 @@ A site may have a thousand queues, so each table shows only its most pressing ro
 others. A name to find brings any of those into view.
 """
 
-import time
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
@@ -20,6 +19,7 @@ from django_moul.operate.filters import NOWHERE
 MAX_ROWS = 30
 MAX_FAILING = 10
 MAX_DEAD_NODES = 5
+MAX_ALERTS = 3  # Of each kind.
 CAUSES_IN_VIEW = 3
 CAUSES_FOLDED = 12  # So many more are behind "and 20 more".
 LATE_SECONDS = 60
@@ -40,70 +40,68 @@ class Sections:
         self.troubles = stats.troubles(failures)
         self.cannot_run = stats.cannot_run(failures)
         self.attempts = totals.recent()
+        self.since = since_minute(totals.first_recent_minute())
         self.paused_queues = {queue.name for queue in self.status.queues if queue.paused}
         self.paused_workers = {
             (queue.name, worker) for queue in self.status.queues for worker in queue.paused_workers
         }
 
     def context(self) -> dict[str, Any]:
-        failing = self._failing()
+        failing, failed_earlier = self._failures()
         nodes = self.status.nodes
+        unserved = [queue for queue in self.status.queues if not queue.served and queue.oldest_wait]
+        lost = [node for node in self.status.dead_nodes if not node.released]
         return {
             "failing": failing,
-            "is_failing_now": any(row["is_active"] for row in failing.shown),
+            "failed_earlier": failed_earlier,
+            "since": self.since,
             "queues": self._queues(),
+            "unserved": _first(list(map(self._queue_row, unserved[:MAX_ALERTS])), of=unserved),
             "workers": self._workers(),
             "nodes": self._nodes(),
             "dead_nodes": self._dead_nodes(),
+            "lost_nodes": _first(list(map(_dead_node_row, lost[:MAX_ALERTS])), of=lost),
             "has_nodes": bool(nodes),
             "stalled": sum(node.trouble == "stalled" for node in nodes),
             "is_large": max(len(self.status.queues), len(self.attempts), len(nodes)) > MAX_ROWS
-            or len(self.troubles) > MAX_FAILING,
+            or bool(failing.hidden or failed_earlier.hidden),
         }
 
     def _is_sought(self, *names: str) -> bool:
         return any(self.find in name.casefold() for name in names)
 
-    def _failing(self) -> Rows[dict[str, Any]]:
-        """Workers that are failing now come first, and then those that left dead letters."""
+    def _failures(self) -> tuple[Rows[dict[str, Any]], Rows[dict[str, Any]]]:
+        """The workers that are failing now, and those that have recovered or left dead letters."""
         lately = {key for key, attempts in self.attempts.items() if attempts.failed}
         keys = [key for key in sorted({*self.troubles, *lately}) if self._is_sought(*key)]
-        keys.sort(key=lambda key: (not self._is_active(key), -self._failure_count(key)))
-        return _first([self._failing_row(key) for key in keys[:MAX_FAILING]], of=keys)
+        keys.sort(key=lambda key: self._trouble(key).total.urgency, reverse=True)
+        now = [key for key in keys if self._trouble(key).total.is_current]
+        earlier = [key for key in keys if not self._trouble(key).total.is_current]
+        earlier.sort(key=lambda key: key not in lately)
+        return (
+            _first([self._failing_row(key) for key in now[:MAX_FAILING]], of=now),
+            _first([self._failing_row(key) for key in earlier[:MAX_FAILING]], of=earlier),
+        )
 
-    def _is_active(self, key: QueueAndWorker) -> bool:
-        trouble = self.troubles.get(key, stats.Trouble())
-        last_discarded = trouble.last_discarded.timestamp() if trouble.last_discarded else 0
-        is_recent = time.time() - last_discarded < totals.RECENT_MINUTES * 60
-        return bool(trouble.retrying or is_recent or self.attempts.get(key, Attempts()).failed)
-
-    def _failure_count(self, key: QueueAndWorker) -> int:
-        jobs = self.troubles.get(key, stats.Trouble()).causes.total()
-        return max(jobs, self.attempts.get(key, Attempts()).failed)
+    def _trouble(self, key: QueueAndWorker) -> stats.Trouble:
+        return self.troubles.get(key) or stats.Trouble()
 
     def _failing_row(self, key: QueueAndWorker) -> dict[str, Any]:
-        row = self._worker_row(key)
-        trouble = self.troubles.get(key, stats.Trouble())
-        causes = [
-            {
-                "text": text,
-                "raised_in": raised_in,
-                "count": count,
-                "query": urlencode({"cause": text, "raised_in": raised_in or NOWHERE}),
-            }
-            for (text, raised_in), count in trouble.causes.most_common(
-                CAUSES_IN_VIEW + CAUSES_FOLDED
-            )
-        ]
-        return row | {
-            "is_active": self._is_active(key),
-            "retrying": trouble.retrying,
-            "discarded": trouble.discarded,
-            "last_discarded": trouble.last_discarded and display.relative(trouble.last_discarded),
-            "causes": causes[:CAUSES_IN_VIEW],
-            "folded_causes": causes[CAUSES_IN_VIEW:],
-            "more_causes": max(0, len(trouble.causes) - CAUSES_IN_VIEW),
-            "unlisted_causes": len(trouble.causes) - len(causes),
+        trouble = self._trouble(key)
+        ranked = sorted(trouble.causes.items(), key=lambda item: item[1].urgency, reverse=True)
+        # An old cause in view beside today's failures would be taken for their reason.
+        in_view = sum(
+            tally.is_current == trouble.total.is_current for _, tally in ranked[:CAUSES_IN_VIEW]
+        )
+        causes = [_cause(*cause, tally) for cause, tally in ranked[: in_view + CAUSES_FOLDED]]
+        return self._worker_row(key) | {
+            "retrying": trouble.total.retrying,
+            "discarded": trouble.total.discarded,
+            "causes": causes[:in_view],
+            "folded_causes": causes[in_view:],
+            "more_causes": len(ranked) - in_view,
+            "are_folded_past": not any(tally.is_current for _, tally in ranked[in_view:]),
+            "unlisted_causes": len(ranked) - len(causes),
         }
 
     def _worker_row(self, key: QueueAndWorker) -> dict[str, Any]:
@@ -112,6 +110,8 @@ class Sections:
         return {
             "queue": queue,
             "worker": worker,
+            "name": display.worker(worker),
+            "queue_name": display.name(queue),
             "query": urlencode({"queue": queue, "worker": worker}),
             "paused": key in self.paused_workers,
             "is_queue_paused": queue in self.paused_queues,
@@ -133,6 +133,7 @@ class Sections:
     def _queue_row(self, queue: stats.QueueStatus) -> dict[str, Any]:
         return vars(queue) | {
             "query": urlencode({"queue": queue.name}),
+            "queue_name": display.name(queue.name),
             "wait": queue.oldest_wait and display.duration(queue.oldest_wait),
             "is_late": queue.oldest_wait >= LATE_SECONDS,
             "cannot_run": self.cannot_run[queue.name],
@@ -165,11 +166,30 @@ class Sections:
 
     def _dead_nodes(self) -> Rows[dict[str, Any]]:
         nodes = [node for node in self.status.dead_nodes if self._is_sought(node.id, node.host)]
-        rows = [
-            vars(node) | {"died": display.relative(datetime.fromisoformat(node.died_at))}
-            for node in nodes[:MAX_DEAD_NODES]
-        ]
-        return _first(rows, of=nodes)
+        return _first([_dead_node_row(node) for node in nodes[:MAX_DEAD_NODES]], of=nodes)
+
+
+def since_minute(minute: int) -> str:
+    """The start of a minute of the totals, as a filter takes it."""
+    return display.local(minute * 60).isoformat(sep=" ", timespec="minutes")
+
+
+def _cause(text: str, raised_in: str | None, tally: stats.Tally) -> dict[str, Any]:
+    return {
+        "text": text,
+        "raised_in": raised_in and display.name(raised_in),
+        "count": tally.retrying + tally.discarded,
+        "recent": tally.recent,
+        "last": display.relative(tally.last_failed),
+        "query": urlencode({"cause": text, "raised_in": raised_in or NOWHERE}),
+    }
+
+
+def _dead_node_row(node: stats.DeadNodeStatus) -> dict[str, Any]:
+    return vars(node) | {
+        "died": display.relative(datetime.fromisoformat(node.died_at)),
+        "running": [job | {"name": display.short_name(job["worker"])} for job in node.running],
+    }
 
 
 def _first(rows: list[T], of: Sequence[object]) -> Rows[T]:
@@ -189,5 +209,7 @@ def _node_row(node: stats.NodeStatus) -> dict[str, Any]:
         # A node claims quick jobs ahead of its slots, and they count as executing.
         "busy": min(held, node.concurrency),
         "ahead": max(0, held - node.concurrency),
-        "running": list(node.running.items()),
+        "running": [
+            (name, display.short_name(name), count) for name, count in node.running.items()
+        ],
     }

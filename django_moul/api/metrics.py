@@ -59,8 +59,8 @@ def _failing(groups: list[stats.Failures]) -> Metric:
     meaning = "Uncancelled jobs whose last attempt failed."
     failed = GaugeMetricFamily("moul_failed_jobs", meaning, labels=["queue", "worker", "state"])
     for names, trouble in sorted(stats.troubles(groups).items()):
-        failed.add_metric([*names, "retrying"], trouble.retrying)
-        failed.add_metric([*names, "discarded"], trouble.discarded)
+        failed.add_metric([*names, "retrying"], trouble.total.retrying)
+        failed.add_metric([*names, "discarded"], trouble.total.discarded)
     return failed
 
 

@@ -1,7 +1,7 @@
 """Nodes' rows: their leases, their health, and the jobs that they hold."""
 
 from collections.abc import Collection, Mapping
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from django.db.models import QuerySet
@@ -74,6 +74,16 @@ def live(db: Database) -> QuerySet["models.Node"]:
     return models.Node.objects.filter(lease_ends__gt=db.clock()).exclude(pk__in=dead)
 
 
+def lost(db: Database) -> QuerySet["models.Node"]:
+    """The nodes that are not live, and whose death no supervisor has yet recorded."""
+    return models.Node.objects.exclude(pk__in=live(db).values("pk"))
+
+
+def last_heard(node: "models.Node") -> datetime:
+    """When its lease was last renewed."""
+    return datetime.fromtimestamp(node.lease_ends - (node.lease or conf.settings().lease), UTC)
+
+
 def leases(db: Database) -> dict[str, Lease]:
     """The lease of each node that has a row or holds a job."""
     with db.reading():
@@ -89,25 +99,28 @@ def revoke(db: Database, node: str, lease: Lease) -> bool:
         ends = db.column("SELECT lease_ends FROM moul_node WHERE id = ? @for_update", node)
         if ends not in ([], [lease.ends]):
             return False
-        _start_record_of_death(node)
+        _start_record_of_death(node, is_witnessed=False)
         remove(db, node)
     return True
 
 
-def note_death(db: Database, node: str, reason: str, held: int, running: list[Claim]) -> bool:
-    """False if it has been noted already."""
+def note_death(
+    db: Database, node: str, reason: str, held: int, running: list[Claim], *, is_witnessed: bool
+) -> bool:
+    """False if it has been noted already. Only a node's own supervisor witnesses its death."""
     kept_since = as_django_time(transitions.now() - KEEP_DEATHS)
     models.DeadNode.objects.filter(died_at__lt=kept_since).delete()
-    _start_record_of_death(node)
+    _start_record_of_death(node, is_witnessed)
     listed = [{"id": job.id, "worker": job.worker} for job in running[:MAX_LISTED]]
     unexplained = models.DeadNode.objects.filter(pk=node, reason="")
     return bool(unexplained.update(reason=reason, held=held, running=listed))
 
 
-def _start_record_of_death(node: str) -> None:
+def _start_record_of_death(node: str, is_witnessed: bool) -> None:
     """Copy what only the node's row knows, before that is removed."""
-    known = models.Node.objects.filter(pk=node).values("host", "pid").first() or {"host": ""}
-    died_at = as_django_time(transitions.now())
+    row = models.Node.objects.filter(pk=node).first()
+    known = {"host": row.host, "pid": row.pid} if row else {"host": ""}
+    died_at = as_django_time(last_heard(row) if row and not is_witnessed else transitions.now())
     death = models.DeadNode(id=node, died_at=died_at, reason="", held=0, running=[], **known)
     models.DeadNode.objects.bulk_create([death], ignore_conflicts=True)
 

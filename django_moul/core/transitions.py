@@ -157,13 +157,13 @@ def errors_of(db: Database, ids: list[str]) -> dict[str, list[dict[str, Any]]]:
 def _record_failures(db: Database, moves: list[tuple[Row, Change]]) -> None:
     failed = [(row, change) for row, change in moves if "failure" in change]
     history = errors_of(db, [row.id for row, _ in failed])
-    at = now().isoformat()
+    at = now()
     for row, change in failed:
         failure: Failure = change.pop("failure")
         errors = history[row.id]
         errors.append(
             {
-                "at": at,
+                "at": at.isoformat(),
                 "attempt": row.attempt,
                 "node": row.attempted_by if row.state == "executing" else None,
                 "exception": failure.exception,
@@ -174,6 +174,7 @@ def _record_failures(db: Database, moves: list[tuple[Row, Change]]) -> None:
         del errors[1 : 1 - MAX_ERRORS]  # The first is often the one that explains the others.
         change |= {
             "errors": serialization.dumps(errors),
+            "failed_at": at,
             "error": failure.line,
             "cause": failure.cause,
             "raised_in": failure.raised_in,

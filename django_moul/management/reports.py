@@ -135,7 +135,7 @@ def list_schedules(command: BaseCommand, given: Namespace) -> None:
 
 def _stored_schedules(search: str) -> Iterator[Schedule]:
     """Read a chunk at a time. `iterator()` needs a server-side cursor, which PgBouncer loses."""
-    for ids in chunks(actions.stored_rows(search).values_list("pk", flat=True)):
+    for ids in chunks(actions.stored_ids(search)):
         yield from actions.stored_rows().filter(pk__in=ids)
 
 

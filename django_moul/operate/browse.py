@@ -23,7 +23,7 @@ COUNT_SECONDS = 0.15  # Once the page is full, more matches only improve the cou
 STRETCH_SECONDS = 0.05  # Stretches grow until one takes this long.
 
 FIRST_STRETCH = 5_000  # In jobs, as are the following.
-LONGEST_STRETCH = 80_000
+LONGEST_STRETCH = 40_000
 MAX_CANDIDATES = 1001  # Read from a stretch at one time.
 MAX_SORTED = 200_000  # Up to so many in the chosen states, sorting them beats walking the table.
 
@@ -80,6 +80,8 @@ def find(
         has_enough = len(matches) > max(wanted, count_to)
         if reached and (has_enough or time.monotonic() - began > patience):
             return Found(matches, reached)
+    if not (matches or before):
+        search.explain_no_match()
     return Found(matches, None)
 
 
@@ -102,7 +104,7 @@ def _matches(filters: Filters, search: Search, before: Position | None) -> Itera
 def _candidates(filters: Filters, search: Search, before: Position | None) -> Iterator[_Part]:
     jobs = search.narrow(filters.jobs_in_any_state())
     in_states = _in_states(jobs, filters)
-    if search.is_by_id:
+    if search.is_by_id or filters.parent:
         yield from _sort([in_states], before)
         return
     found, before = _stretch(in_states, before, FIRST_STRETCH)

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from django.db.models import Count, Min, OuterRef, Subquery
+from django.db.models import Count, OuterRef, QuerySet, Subquery
 
 from django_moul.models import Dependency, Job, Wait
 
@@ -32,7 +32,6 @@ class Crowd:
     step: str
     total: int
     states: Counter[str] = field(default_factory=Counter)  # Of those that were counted.
-    examples: dict[str, str] = field(default_factory=dict)  # The id of a job in each state.
 
 
 @dataclass
@@ -63,6 +62,19 @@ def around(job_id: str) -> Graph:
     return graph
 
 
+def dead_children(parents: list[str]) -> QuerySet[Dependency]:
+    """The links from these jobs to their discarded children."""
+    links = Dependency.objects.filter(job_id__in=parents, outcome__in=("discarded", "closed"))
+    return links.alias(state=_state_of_child()).filter(step__isnull=False, state="discarded")
+
+
+def count_dead_children(parents: list[str]) -> Counter[str]:
+    counts = (
+        dead_children(parents).values_list("job_id").annotate(Count("upstream_id", distinct=True))
+    )
+    return Counter(dict(counts))
+
+
 def _add_links(graph: Graph, ids: list[str]) -> None:
     upstream = Dependency.objects.filter(job_id__in=ids)
     wide = Wait.objects.filter(job_id__in=ids, children__gt=MAX_LISTED_CHILDREN).order_by("-id")
@@ -88,9 +100,10 @@ def _add_links(graph: Graph, ids: list[str]) -> None:
 
 def _count(crowd: Crowd, most: int) -> None:
     children = Dependency.objects.filter(job_id=crowd.parent, step=crowd.step, place__lt=most)
-    state_of_child = Subquery(Job.objects.filter(pk=OuterRef("upstream_id")).values("state"))
-    groups = children.annotate(state=state_of_child).values_list("state").order_by()
-    for state, count, example in groups.annotate(Count("id"), Min("upstream_id")):
+    groups = children.annotate(state=_state_of_child()).values_list("state").order_by()
+    for state, count in groups.annotate(Count("id")):
         crowd.states[state or "deleted"] = count
-        if state:
-            crowd.examples[state] = example
+
+
+def _state_of_child() -> Subquery:
+    return Subquery(Job.objects.filter(pk=OuterRef("upstream_id")).values("state"))

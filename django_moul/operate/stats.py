@@ -15,6 +15,7 @@ from django.utils import timezone
 
 from django_moul import models
 from django_moul.core import totals
+from django_moul.core.nodes import MAX_LISTED, last_heard, lost
 from django_moul.core.nodes import live as live_nodes
 from django_moul.db import Database, database
 from django_moul.fields import as_django_time
@@ -25,12 +26,15 @@ CANCELLATION = "JobCancelled"
 CANNOT_RUN = "CannotRun"
 
 # A job in one of these states has a cause only if its last attempt failed. After a failure it is
-# `retryable`, but behind a backlog, a limit or a pause it soon moves on to one of the others.
-RETRYING_STATES = ("available", "scheduled", "waiting", "retryable")
+# `retryable`, but behind a backlog, a limit or a pause it soon moves on to one of the others,
+# and it keeps its cause while it is tried again.
+RETRYING_STATES = ("available", "scheduled", "waiting", "executing", "retryable")
 FAILED_STATES = (*RETRYING_STATES, "discarded")
 
 DEATHS_SHOWN_FOR = timedelta(days=1)
 IDLE_QUEUES_SHOWN_FOR = timedelta(days=1)
+
+_LONG_AGO = datetime.fromtimestamp(0, UTC)
 
 _INDEXES = {
     "available": "moul_available",
@@ -77,17 +81,18 @@ class DeadNodeStatus:
     id: str
     host: str
     pid: int | None
-    died_at: str  # ISO 8601, in UTC.
+    died_at: str  # ISO 8601, in UTC. If nobody saw it die, when it was last heard from.
     reason: str
     held: int  # Jobs that it had claimed.
     running: list[dict[str, str]]  # The id and worker of those that may have started.
+    released: bool  # If not, its jobs stay executing until a running worker notices the death.
 
 
 @dataclass(frozen=True)
 class Status:
     queues: list[QueueStatus]
     nodes: list[NodeStatus]
-    dead_nodes: list[DeadNodeStatus]  # Those of the last day, the latest first.
+    dead_nodes: list[DeadNodeStatus]  # The unreleased ones, and then those of the last day.
 
 
 class Failures(NamedTuple):
@@ -99,9 +104,10 @@ class Failures(NamedTuple):
     cause: str
     raised_in: str | None
     jobs: int
-    # As the database's driver gives them, and None unless the jobs are discarded.
-    first_discarded: datetime | str | None
-    last_discarded: datetime | str | None
+    recent: int  # Those that have failed in the last few minutes.
+    # As the database's driver gives them.
+    first_failed: datetime | str | None
+    last_failed: datetime | str | None
 
 
 @dataclass(frozen=True)
@@ -118,13 +124,39 @@ class DeadLetters:
 
 
 @dataclass
-class Trouble:
-    """One worker's failed jobs in one queue."""
+class Tally:
+    """Some failed jobs."""
 
     retrying: int = 0
     discarded: int = 0
-    last_discarded: datetime | None = None
-    causes: Counter[tuple[str, str | None]] = field(default_factory=Counter)  # By text and place.
+    recent: int = 0  # Those of either kind that have failed in the last few minutes.
+    last_failed: datetime = _LONG_AGO
+
+    @property
+    def is_current(self) -> bool:
+        """Otherwise they are only old dead letters."""
+        return bool(self.recent or self.retrying)
+
+    @property
+    def urgency(self) -> tuple[int, int, datetime]:
+        return self.recent, self.retrying, self.last_failed
+
+    def add(self, group: Failures, last_failed: datetime) -> None:
+        if group.state == "discarded":
+            self.discarded += group.jobs
+        else:
+            self.retrying += group.jobs
+        self.recent += group.recent
+        self.last_failed = max(self.last_failed, last_failed)
+
+
+@dataclass
+class Trouble:
+    """One worker's failed jobs in one queue."""
+
+    total: Tally = field(default_factory=Tally)
+    # By text, and by where it was raised.
+    causes: dict[tuple[str, str | None], Tally] = field(default_factory=lambda: defaultdict(Tally))
 
 
 def status() -> Status:
@@ -147,7 +179,7 @@ def status() -> Status:
         )
         for name in sorted(names)
     ]
-    return Status(queues, _describe(db, nodes), _dead_nodes())
+    return Status(queues, _describe(db, nodes), [*_lost_nodes(db), *_dead_nodes()])
 
 
 def known_queues() -> set[str]:
@@ -157,10 +189,12 @@ def known_queues() -> set[str]:
 
 
 def failing() -> list[Failures]:
-    """The jobs whose last attempt failed and that nobody cancelled, the largest group first."""
+    """The jobs whose last attempt failed and that nobody cancelled, what fails now first."""
     groups = [group for state in FAILED_STATES for group in _failures(state)]
     uncancelled = [group for group in groups if not group.cause.startswith(CANCELLATION)]
-    return sorted(uncancelled, key=lambda group: -group.jobs)
+    return sorted(
+        uncancelled, key=lambda each: (-each.recent, each.state == "discarded", -each.jobs)
+    )
 
 
 def troubles(groups: Iterable[Failures]) -> dict[tuple[str, str], Trouble]:
@@ -169,13 +203,9 @@ def troubles(groups: Iterable[Failures]) -> dict[tuple[str, str], Trouble]:
     found: dict[tuple[str, str], Trouble] = defaultdict(Trouble)
     for group in groups:
         trouble = found[group.queue, group.worker]
-        trouble.causes[group.cause, group.raised_in] += group.jobs
-        if group.state != "discarded":
-            trouble.retrying += group.jobs
-            continue
-        trouble.discarded += group.jobs
-        last = _moment(db, group.last_discarded)
-        trouble.last_discarded = max(last, trouble.last_discarded or last)
+        last_failed = _moment(db, group.last_failed)
+        trouble.total.add(group, last_failed)
+        trouble.causes[group.cause, group.raised_in].add(group, last_failed)
     return dict(found)
 
 
@@ -189,39 +219,43 @@ def cannot_run(groups: Iterable[Failures]) -> Counter[str]:
 
 
 def dead_letters(queue: str | None = None, *, limit: int | None = None) -> list[DeadLetters]:
-    """Discarded jobs by worker, cause and where it was raised, the largest group first."""
+    """Discarded jobs by worker, cause and where it was raised, what fails now first."""
     db = database()
     alike: dict[tuple[str, str, str], list[Failures]] = defaultdict(list)
     for group in _failures("discarded"):
         if not queue or group.queue == queue:
             alike[group.worker, group.cause, group.raised_in or ""].append(group)
-    counts = {key: sum(group.jobs for group in groups) for key, groups in alike.items()}
+    latest = {key: max(_moment(db, g.last_failed) for g in groups) for key, groups in alike.items()}
+    recent = {key: sum(group.recent for group in groups) for key, groups in alike.items()}
+    ranked = sorted(alike, key=lambda key: (recent[key], latest[key], key), reverse=True)
     return [
         DeadLetters(
             worker=key[0],
             cause=key[1],
             raised_in=key[2] or None,
-            count=counts[key],
+            count=sum(group.jobs for group in alike[key]),
             queues=sorted(group.queue for group in alike[key]),
-            first_seen=as_django_time(min(_moment(db, g.first_discarded) for g in alike[key])),
-            last_seen=as_django_time(max(_moment(db, g.last_discarded) for g in alike[key])),
+            first_seen=as_django_time(min(_moment(db, g.first_failed) for g in alike[key])),
+            last_seen=as_django_time(latest[key]),
         )
-        for key in sorted(alike, key=lambda key: (-counts[key], key))[:limit]
+        for key in ranked[:limit]
     ]
 
 
 def _failures(state: str) -> list[Failures]:
     alike = "worker, cause, queue, raised_in"  # The order of the index, so nothing is sorted.
     rows = database().rows(
-        f"""SELECT queue, worker, cause, raised_in, COUNT(*), MIN(discarded_at), MAX(discarded_at)
+        f"""SELECT queue, worker, cause, raised_in, COUNT(*),
+            COUNT(CASE WHEN failed_at >= ? THEN 1 END), MIN(failed_at), MAX(failed_at)
         FROM moul_job @index(moul_failed) WHERE state = '{state}' AND cause IS NOT NULL
-        GROUP BY {alike}"""
+        GROUP BY {alike}""",
+        datetime.fromtimestamp(totals.first_recent_minute() * 60, UTC),
     )
     return [Failures(state, *row) for row in rows]
 
 
 def _moment(db: Database, stored: datetime | str | None) -> datetime:
-    return db.moment(stored) if stored else datetime.fromtimestamp(0, UTC)
+    return db.moment(stored) if stored else _LONG_AGO
 
 
 def _jobs(state: str) -> str:
@@ -286,6 +320,29 @@ def _describe(db: Database, nodes: "list[models.Node]") -> list[NodeStatus]:
     ]
 
 
+def _lost_nodes(db: Database) -> list[DeadNodeStatus]:
+    """Only a running worker records a death, and the one that died may have been the last."""
+    nodes = list(lost(db).defer("workers").order_by("-lease_ends"))
+    held = defaultdict(list)
+    if nodes:
+        sql = f"SELECT attempted_by, id, worker FROM {_jobs('executing')} AND attempted_by @in_list"
+        for node_id, job_id, worker in db.rows(sql, [node.id for node in nodes]):
+            held[node_id].append({"id": job_id, "worker": worker})
+    return [
+        DeadNodeStatus(
+            id=node.id,
+            host=node.host,
+            pid=node.pid,
+            died_at=last_heard(node).isoformat(),
+            reason="not heard from since",
+            held=len(held[node.id]),
+            running=held[node.id][:MAX_LISTED],
+            released=False,
+        )
+        for node in nodes
+    ]
+
+
 def _dead_nodes() -> list[DeadNodeStatus]:
     deaths = models.DeadNode.objects.filter(died_at__gt=timezone.now() - DEATHS_SHOWN_FOR)
     return [
@@ -297,6 +354,7 @@ def _dead_nodes() -> list[DeadNodeStatus]:
             reason=node.reason,
             held=node.held,
             running=node.running,
+            released=True,
         )
         for node in deaths.order_by("-died_at")
     ]

@@ -1,15 +1,17 @@
 """Listing schedules and acting on them, declared or stored: what the admin, CLI and REST share."""
 
+import json
 import time
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Q, QuerySet, Value
-from django.db.models.functions import Lower
+from django.db.models import QuerySet
 
 from django_moul.core import transitions
+from django_moul.core.failures import GAP
 from django_moul.db import chunks, database
 from django_moul.fields import as_django_time
 from django_moul.jobs import registry
@@ -18,6 +20,8 @@ from django_moul.masking import PATHS_META_KEY, Masker
 from django_moul.models import Job, Schedule
 from django_moul.schedules import periodic, stored, timetable
 from django_moul.schedules.stored import Stored
+
+_SEARCHED = ("name", "scope", "worker", "cron", "timezone", "every", "spread", "args")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,18 +64,38 @@ def declared(search: str = "") -> list[Schedule]:
         saved.get(key) or periodic.first_row(schedule, time.time())
         for key, schedule in periodic.schedules.items()
     ]
-    return [row for row in rows if search.lower() in row.worker.lower()]
+    return [row for row in rows if _matches(row, search)]
 
 
-def stored_rows(search: str = "") -> QuerySet[Schedule]:
-    """In order of name. A search looks in the name, the worker and the scope."""
-    rows = Schedule.objects.order_by("name", "scope")
+def stored_rows() -> QuerySet[Schedule]:
+    return Schedule.objects.order_by("name", "scope")
+
+
+def stored_ids(search: str = "") -> list[str]:
+    """Of the stored schedules that match a search, in order of name."""
     if not search:
-        return rows
-    # On MySQL `icontains` would follow the columns' binary collation.
-    folded = {f"folded_{name}": Lower(name) for name in ("name", "worker", "scope")}
-    tests = [Q(**{f"{name}__contains": Lower(Value(search))}) for name in folded]
-    return rows.alias(**folded).filter(tests[0] | tests[1] | tests[2] | Q(name__contains=search))
+        return list(stored_rows().values_list("id", flat=True))
+    rows = stored_rows().values_list("id", *_SEARCHED, named=True)
+    return [row.id for row in rows if _matches(row, search)]
+
+
+def _matches(row: Any, search: str) -> bool:
+    """Whether every word of a search is in what a list shows of a schedule, in any letter case."""
+    words = _folded(search).split()
+    when = timetable.describe(row.cron, row.timezone, row.every, row.spread)
+
+    def has_words(args: dict[str, Any]) -> bool:
+        pairs = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in args.items()]
+        text = _folded(" ".join([row.name, f"({row.scope})", row.worker, when, *pairs]))
+        return all(word in text for word in words)
+
+    # Masking is slow, so it is kept for the few schedules that would match without it.
+    return has_words(row.args) and (not words or has_words(masker_of(row.worker, row.args).args))
+
+
+def _folded(text: str) -> str:
+    """Without quotes, so that `to=ann` finds `to="ann"`, and without the mark of a cut value."""
+    return unicodedata.normalize("NFC", text).casefold().replace('"', "").replace(GAP, " ")
 
 
 def find(key: str) -> Schedule | None:
@@ -129,13 +153,17 @@ def set_enabled(row: Schedule, enabled: bool) -> bool:
 
 
 def retime(row: Schedule, **timing: Any) -> bool:
-    """Give a stored schedule new timing, and change nothing else. False if it has gone."""
+    """Give a stored schedule new timing, and change nothing else.
+
+    False if it has gone, or has been given other timing since `row` was read.
+    """
     when = replace(stored.parse_timing(**timing), seed=row.id)
     with database().transaction():
         locked = _lock(row)
-        if locked:
-            stored.edit(locked, when, **stored.timing_columns(when))
-    return locked is not None
+        if not locked or Stored(locked).timetable != Stored(row).timetable:
+            return False
+        stored.edit(locked, when, **stored.timing_columns(when))
+    return True
 
 
 def _lock(row: Schedule) -> Schedule | None:

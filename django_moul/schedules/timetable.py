@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
+from difflib import get_close_matches
 from functools import cache
 from itertools import count
 from typing import Any
@@ -166,8 +167,19 @@ def _zone(given: Any) -> tzinfo:
         name = _zone_names().get(str(given).strip().lower())
         if name:
             return ZoneInfo(name)
-        hint = validation.hint(given, _zone_names().values())
-        raise InvalidJob(f"Unknown time zone {given!r:.100}.{hint}", "timezone") from None
+        message = f"Unknown time zone {given!r:.100}. {_zone_hint(str(given))}"
+        raise InvalidJob(message, "timezone") from None
+
+
+def _zone_hint(given: str) -> str:
+    """Only a misspelt city gets a suggestion. Names as alike as PST and MST are hours apart."""
+    zones = sorted(name for name in _zone_names().values() if re.fullmatch(r"\D+/\D{4,}", name))
+    by_city = {name.rpartition("/")[2].lower(): name for name in zones}
+    city = given[-100:].rpartition("/")[2].strip().lower().replace(" ", "_")
+    nearest = get_close_matches(city, by_city, n=1, cutoff=0.85)
+    if nearest:
+        return f"Did you mean {by_city[nearest[0]]!r}?"
+    return "Give a region and a city, such as 'Europe/Berlin'."
 
 
 @cache

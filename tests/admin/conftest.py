@@ -1,7 +1,9 @@
 import pytest
 from django.contrib.auth.models import Permission, User
+from pytest_django.live_server_helper import LiveServer
 
 from django_moul import periodic
+from tests.admin import browser
 from tests.app.workers import echo
 from tests.internals import schedules
 
@@ -20,8 +22,20 @@ def staff(db, client):
 
 
 @pytest.fixture
-def schedule():
+def schedule(own_schedules):
     periodic(cron="0 6 * * *", args={"value": {"token": "hunter2"}})(echo)
     (declared,) = schedules.values()
-    yield declared
-    schedules.clear()
+    return declared
+
+
+@pytest.fixture
+def page(site, settings, admin_user, monkeypatch):
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{browser.__name__}.strict_policy"]
+    settings.ALLOWED_HOSTS = ["127.0.0.1"]
+    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")  # Playwright runs a loop on this thread.
+    server = LiveServer("127.0.0.1")
+    try:
+        with browser.logged_in(server.url, admin_user) as page:
+            yield page
+    finally:
+        server.stop()

@@ -7,6 +7,7 @@ from django.utils.html import strip_tags
 OVERVIEW = "/admin/django_moul/overview/"
 JOBS = "/admin/django_moul/job/"
 DEAD_LETTERS = "/admin/django_moul/deadletter/"
+SCHEDULES = "/admin/django_moul/schedule/"
 REFRESH = {"X-Moul-Refresh": "1"}
 
 
@@ -17,11 +18,11 @@ def url_of(job, page="change"):
 def words(response):
     """The page as it reads, in one line."""
     assert response.status_code == 200
-    return " ".join(strip_tags(response.text.replace("<", " <")).split())
+    return " ".join(strip_tags(response.text.replace("<wbr>", "").replace("<", " <")).split())
 
 
 def listed(response):
-    return [job.id for job in response.context["cl"].result_list]
+    return [job.id for job in response.context["found"].result_list]
 
 
 def all_pages(client, parameters):

@@ -1,56 +1,16 @@
 """An operator in Chromium, on a site with a strict Content Security Policy and a real worker."""
 
-import shutil
-
 import pytest
-from pytest_django.live_server_helper import LiveServer
 
 from django_moul import enqueue_many, status
 from django_moul.models import Job
+from tests.admin.browser import overflows, press, refresh
 from tests.admin.jobs import bury, flaky, states
 from tests.admin.pages import DEAD_LETTERS, JOBS, OVERVIEW, url_of
 from tests.app.workers import echo
 from tests.events import reaches, record
 
 pytestmark = pytest.mark.browser
-
-
-def strict_policy(get_response):
-    def middleware(request):
-        response = get_response(request)
-        response["Content-Security-Policy"] = "default-src 'self'"
-        return response
-
-    return middleware
-
-
-@pytest.fixture
-def page(site, settings, admin_user, monkeypatch):
-    from playwright.sync_api import sync_playwright
-
-    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.strict_policy"]
-    settings.ALLOWED_HOSTS = ["127.0.0.1"]
-    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")  # Playwright runs a loop on this thread.
-    server, complaints = LiveServer("127.0.0.1"), []
-    try:
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            page = browser.new_page(base_url=server.url)
-            page.set_default_timeout(20_000)
-            page.on("console", lambda message: complaints.append(message.text))
-            page.on("pageerror", lambda error: complaints.append(f"Uncaught {error}"))
-            page.goto("/admin/")
-            page.fill("[name=username]", admin_user.username)
-            page.fill("[name=password]", "password")
-            press(page, "Log in")
-            yield page
-    finally:
-        server.stop()
-    assert not [text for text in complaints if "Security Policy" in text or "Uncaught" in text]
-
-
-def press(within, name):
-    within.get_by_role("button", name=name, exact=True).click()
 
 
 def test_an_operator_pauses_a_failing_worker_and_retries_its_jobs_after_the_fix(page, site):
@@ -70,10 +30,8 @@ def test_an_operator_pauses_a_failing_worker_and_retries_its_jobs_after_the_fix(
     page.get_by_role("link", name=single.id).click()
     press(page, "Retry")
     page.get_by_text("Retried the job.").wait_for()
-    page.wait_for_load_state()
     reaches(single, "completed")
-    page.mouse.move(0, 0)
-    page.clock.run_for(5000)
+    refresh(page)
     page.locator(".moul-badge", has_text="completed").wait_for()
 
     page.goto(DEAD_LETTERS)
@@ -92,27 +50,16 @@ def test_an_operator_pauses_a_queue_watches_it_fill_and_cancels_the_backlog(page
     assert status().queues[0].paused
 
     jobs += [echo.enqueue() for _ in range(59)]
-    page.wait_for_load_state()
-    page.mouse.move(0, 0)
-    page.clock.run_for(5000)
+    refresh(page)
     page.locator("#moul-queues").get_by_role("link", name="60").click()
     page.wait_for_url(f"{JOBS}?*")
-    page.check("#action-toggle")
+    page.get_by_label("Select this page").check()
     page.get_by_text("Select all 60 jobs").click()
     page.select_option("[name=action]", "cancel")
     page.click("button[name=index]")
     press(page, "Yes, cancel")
     page.get_by_text("Cancelled 60 jobs.").wait_for()
     assert set(states(*jobs)) == {"discarded"}
-
-
-def test_the_overview_says_when_it_can_no_longer_refresh(page):
-    page.clock.install()
-    page.goto(OVERVIEW)
-    page.context.clear_cookies()
-    page.clock.run_for(5000)
-    page.get_by_text("These figures are out of date").wait_for()
-    assert page.locator("#moul-queues").is_visible()
 
 
 def test_support_finds_a_customers_jobs_and_deletes_just_those(page):
@@ -125,7 +72,7 @@ def test_support_finds_a_customers_jobs_and_deletes_just_those(page):
     page.get_by_role("heading", name="10 older jobs").wait_for()
     page.wait_for_load_state()
     page.get_by_label("Select all matching jobs").check()
-    page.locator(".action-select").first.uncheck()
+    page.locator(".moul-tick").first.uncheck()
     page.select_option("[name=action]", "delete_selected")
     press(page, "Go")
     page.get_by_text("Delete 9 jobs?").wait_for()
@@ -142,18 +89,15 @@ def test_a_refresh_keeps_the_users_place_and_no_page_overflows(page):
     page.get_by_text("and 1 more cause").click()
     page.get_by_label("Worker", exact=True).select_option(echo.name)
     page.get_by_role("button", name="Pause queue").focus()
-    page.mouse.move(0, 0)
     bury("first in the table", queue="a")
-    page.clock.run_for(5000)
+    refresh(page)
     page.get_by_text("first in the table").wait_for()
     assert page.locator("#moul-queues tr:has(:focus) th").inner_text().startswith("qqq")
     assert page.get_by_label("Worker", exact=True).input_value() == echo.name
     assert page.locator("details[open]").count() == 1
 
-    overflowing = """[document.documentElement, ...document.querySelectorAll("section.module")]
-        .filter((box) => box.scrollWidth > box.clientWidth).length"""
     for url in OVERVIEW, JOBS, DEAD_LETTERS, url_of(job):
         page.goto(url)
         for width in 390, 820, 1100, 1280:
             page.set_viewport_size({"width": width, "height": 800})
-            assert not page.evaluate(overflowing), (url, width)
+            assert not overflows(page), (url, width)

@@ -2,7 +2,7 @@
 
 from django.contrib.auth.models import Permission, User
 
-from django_moul import enqueue_many
+from django_moul import current_job, enqueue_many, worker
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests.admin.jobs import bury, flaky, states
@@ -132,3 +132,37 @@ def test_a_stored_cause_with_a_carriage_return_can_be_retried(admin_client):
     Job.objects.update(cause="OSError: 100%0A\rsaid no", raised_in=None)
     admin_client.post(DEAD_LETTERS, form_with(admin_client.get(DEAD_LETTERS), "Retry these"))
     assert states(job) == ["available"]
+
+
+@worker
+def family():
+    current_job().run_many("parts", [echo.using(delay=60).prepare()] * 2)
+
+
+def test_an_action_that_reaches_other_jobs_says_so_first(admin_client):
+    parent = family.enqueue()
+    later = echo.using(after=parent).enqueue()
+    drain()
+    child = Job.objects.search(f"parent:{parent.id}").first()
+    for job, verb, told in [
+        (parent, "cancel", "cancelled too, with theirs, unless others share them: 2"),
+        (
+            parent,
+            "cancel",
+            f"Later jobs that will be held up until a retry: 1 {echo.name} {later.id}",
+        ),
+        (child, "cancel", f"Parents that will be held up until a retry: 1 {family.name}"),
+        (parent, "delete", "Unfinished children that will go on without a parent: 2"),
+        (parent, "delete", "Later jobs that will be discarded: 1"),
+        (child, "delete", f"Parents that will be discarded: 1 {family.name} {parent.id}"),
+    ]:
+        if verb == "delete":
+            own_page = admin_client.get(url_of(job, "delete"))
+        else:
+            own_page = admin_client.post(url_of(job), {"action": verb})
+        form = {"action": verb.replace("delete", "delete_selected"), "_selected_action": job.id}
+        assert told in words(own_page) and told in words(admin_client.post(JOBS, form))
+    assert states(parent, child) == ["waiting", "scheduled"]
+    parent.cancel()
+    question = admin_client.post(url_of(parent), {"action": "retry"})
+    assert "Cancelled children that will be retried too: 2" in words(question)

@@ -5,6 +5,7 @@ import os
 import random
 import re
 import signal
+from bisect import bisect_left
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 from html import unescape
@@ -23,7 +24,17 @@ from tests.admin.jobs import bury
 from tests.admin.pages import DEAD_LETTERS, JOBS, OVERVIEW, listed, url_of, words
 from tests.app.workers import echo, fail, hold
 from tests.events import happened, reaches, until
-from tests.internals import ALL_TIME, Claim, Ending, Outcome, Totals, database, stats
+from tests.internals import (
+    ALL_TIME,
+    BOUNDS,
+    Claim,
+    Ending,
+    Outcome,
+    Totals,
+    database,
+    percentile,
+    stats,
+)
 
 QUEUES = ["default", "mail"]
 
@@ -51,9 +62,7 @@ def check_figures(client):
     jobs = list(Job.objects.all())
     unfinished = Counter((job.queue, job.state) for job in jobs if job.state != "completed")
     failed = [
-        job
-        for job in jobs
-        if job.cause and job.state not in ("completed", "executing") and not job.cancelled_at
+        job for job in jobs if job.cause and job.state != "completed" and not job.cancelled_at
     ]
 
     report = json.loads(printed("status", "--json"))
@@ -75,13 +84,13 @@ def check_figures(client):
 
     # Each number on the two pages is the number of jobs that its link opens.
     overview, dead = client.get(OVERVIEW).text, client.get(DEAD_LETTERS).text
-    causes = re.findall(r'class="moul-cause" href="([^"]+)".*?&times;&nbsp;(\d+)', overview)
-    groups = re.findall(r'(?s)class="moul-cause" href="([^"]+)".*?"Jobs">(\d+)', dead)
-    counts = re.findall(rf'href="({JOBS}[^"]+)">(\d+)</a>', overview)
+    causes = re.findall(r'href="([^"]+cause=[^"]+)">(\d+) jobs?</a>', overview)
+    groups = re.findall(r'"Jobs"><a href="([^"]+)">(\d+)', dead)
+    counts = re.findall(rf'<a href="({JOBS}[^"]+)">(\d+)</a>', overview)
     assert sum(int(count) for _, count in causes) == len(failed)
     assert sum(int(count) for _, count in groups) == sum(job.state == "discarded" for job in jobs)
     for link, count in [*causes, *groups, *counts]:
-        assert client.get(unescape(link)).context["cl"].count == int(count), link
+        assert client.get(unescape(link)).context["found"].count == int(count), link
     return failed
 
 
@@ -243,6 +252,26 @@ def test_percentiles_and_histograms_add_up_over_nodes(admin_client):
         if sample.name == "moul_run_seconds_bucket"
     }
     assert [buckets[bound] for bound in ("0.005", "0.25", "1.0", "+Inf")] == [0, 25, 100, 100]
+
+
+@pytest.mark.oracle
+def test_a_percentile_lies_within_what_was_measured_in_its_bucket(db):
+    claim = Claim(1, "mail", "id", echo.name, "{}", "{}", 1, 1, None, 0, None, None, None)
+    for seed in range(int(os.environ.get("ORACLE_CASES", 10))):
+        chance = random.Random(seed)
+        timeout = chance.choice([1, 30, 45, 600])
+        runs = [round(min(chance.expovariate(1 / timeout), timeout) + 0.002, 3) for _ in range(60)]
+        Total.objects.all().delete()
+        for some in runs[:1], runs[1:25], runs[25:]:
+            totals = Totals()
+            totals.add(Outcome(claim, Ending.COMPLETED, ran=seconds) for seconds in some)
+            with (connection := database()).transaction():
+                totals.save(connection)
+        histogram = Total.objects.get(minute=ALL_TIME).run_histogram
+        for percent, exact in (50, sorted(runs)[29]), (95, sorted(runs)[56]):
+            bucket = bisect_left(BOUNDS, exact)
+            alike = [seconds for seconds in runs if bisect_left(BOUNDS, seconds) == bucket]
+            assert min(alike) <= round(percentile(histogram, percent), 6) <= max(alike), seed
 
 
 def test_states_are_not_shown_as_better_or_worse_than_they_are(admin_client):

@@ -4,15 +4,15 @@ import signal
 
 import pytest
 
+from tests.admin.browser import press
 from tests.admin.pages import url_of
-from tests.admin.test_browser import page, press  # noqa: F401
 from tests.admin.test_flows import review
 from tests.events import reaches, until
 
 pytestmark = pytest.mark.browser
 
 
-def test_an_operator_answers_and_wakes_a_flow_whose_worker_was_killed(page, site):  # noqa: F811
+def test_an_operator_answers_and_wakes_a_flow_whose_worker_was_killed(page, site):
     job = review.enqueue("hunter2")
     imports = {"IMPORTS": ["tests.admin.test_flows"]}
     first = site.ready_worker(MOUL=imports)

@@ -78,7 +78,7 @@ def test_the_job_with_an_id_is_offered_even_if_it_is_pages_away(admin_client, sm
     ("text", "meant"),
     [
         ("to:ann", "to=ann"),
-        ("worker:Postcard hello", f"worker:{postcard.name} hello"),
+        ("worker:Postcard to:ann", "worker:Postcard to=ann"),
         ("worker:postcrad to:ann", f"worker:{postcard.name} to=ann"),
     ],
 )
@@ -151,6 +151,8 @@ def test_dates_are_whole_days_in_the_sites_zone_or_times_ago(admin_client, setti
         ({"since": "2020-01-02", "until": "2020-01-02"}, [old]),
         ({"until": "2020-01-01"}, []),
         ({"until": "2020-01-02 05:01"}, [old]),
+        ({"until": "2020-01-02 05:00:01 JST"}, [old]),
+        ({"until": "2020-01-01 20:00:00 UTC"}, []),
         ({"since": " 2H "}, [new]),
     ]:
         assert listed(admin_client.get(JOBS, filters)) == [job.id for job in jobs]
@@ -160,9 +162,10 @@ def test_dates_are_whole_days_in_the_sites_zone_or_times_ago(admin_client, setti
     ("parameters", "why"),
     [
         ({"q": 'say "hello'}, "must close each"),
-        ({"q": "x" * 2001}, "may have 2,000 characters"),
+        ({"q": "x" * 4001}, "may have 4,000 characters"),
         ({"state": "x' OR '1'='1"}, "state must be one of"),
         ({"since": "yesterday"}, "since must be like"),
+        ({"since": "1M"}, "M could be either"),
         ({"before": "9" * 19 + ":"}, "before must be"),
     ],
 )
@@ -216,3 +219,10 @@ def test_batches_commit_apart_under_atomic_requests(transactional_db, admin_clie
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
     admin_client.post(JOBS, bulk("retry", job))
     assert in_transaction == [False]
+
+
+def test_a_short_name_in_the_worker_filter_is_offered_in_full(admin_client):
+    postcard.enqueue("hello", "ann")
+    assert f"Did you mean {postcard.name} ?" in words(
+        admin_client.get(JOBS, {"worker": "postcard"})
+    )

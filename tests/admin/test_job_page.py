@@ -1,3 +1,6 @@
+import asyncio
+import json
+import re
 from datetime import UTC, datetime
 
 import pytest
@@ -7,7 +10,7 @@ from django_moul.admin import detail
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests.admin.jobs import bury, flaky, states
-from tests.admin.pages import url_of, words
+from tests.admin.pages import form_with, url_of, words
 from tests.app.workers import echo, fail
 
 
@@ -112,3 +115,35 @@ def test_an_error_without_a_traceback_keeps_its_line_breaks(admin_client):
     job.refresh_from_db()
     Job.objects.update(errors=[job.errors[0] | {"traceback": ""}])
     assert "first<br>&lt;second&gt;" in admin_client.get(url_of(job)).text
+
+
+def test_retry_acts_only_on_the_state_that_the_page_showed(admin_client):
+    (job,) = bury("boom")
+    form = form_with(admin_client.get(url_of(job)), "Retry")
+    Job.objects.update(state="scheduled")
+    assert "not retried: it is scheduled" in words(
+        admin_client.post(url_of(job), form, follow=True)
+    )
+    admin_client.post(url_of(job), form_with(admin_client.get(url_of(job)), "Run now"))
+    assert states(job) == ["available"]
+
+
+@worker(max_attempts=1, timeout=0.05)
+async def goes_wrong(how: str):
+    if how == "slowly":
+        await asyncio.sleep(60)
+    try:
+        json.loads("{")
+    except ValueError as error:
+        raise (
+            ExceptionGroup("both", [error, KeyError()]) if how == "in a group" else OSError()
+        ) from error
+
+
+@pytest.mark.parametrize("how", ["slowly", "in a group", "in a chain"])
+def test_a_traceback_opens_with_the_handler(admin_client, how):
+    for job in [goes_wrong.enqueue(how), *bury("boom")]:
+        page = admin_client.get(url_of(job))
+        (error,) = [event["error"] for event in page.context["timeline"] if event["error"]]
+        files = re.findall(r'File "(.+)", line', error["traceback"])
+        assert "/tests/" in files[0] and not [file for file in files if "/django_moul/" in file]

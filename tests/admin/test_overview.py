@@ -39,7 +39,7 @@ def test_the_worst_worker_comes_first_with_its_causes_even_if_still_retrying(adm
     echo.enqueue().cancel()
     page = words(admin_client.get(OVERVIEW))
     failing = page[page.index("Failing") : page.index("Queues")]
-    causes = "ConnectionError: host … is down &nbsp; &times;&nbsp;2"
+    causes = "ConnectionError: host … is down 2 jobs · last"
     assert failing.index(f"{flaky.name} in default {causes}") < failing.index(fail.name)
     assert echo.name not in failing
 
@@ -90,3 +90,24 @@ def test_charts_sum_their_span_and_are_valid_in_any_locale(admin_client, setting
 def test_a_refresh_brings_only_the_figures(admin_client):
     page = admin_client.get(OVERVIEW, headers=REFRESH)
     assert "Queues" in page.text and "<html" not in page.text
+
+
+def test_a_worker_is_not_paused_in_a_queue_that_it_never_uses(admin_client):
+    form = {"action": "pause", "queue": "mail", "worker": flaky.name}
+    assert "has never used the queue mail" in words(admin_client.post(OVERVIEW, form, follow=True))
+    assert not status().queues
+    flaky.using(queue="mail").enqueue()
+    assert "Paused worker" in words(admin_client.post(OVERVIEW, form, follow=True))
+
+
+def test_a_cause_stays_while_its_job_is_tried_again(admin_client):
+    flaky.enqueue()
+    drain(raise_errors=False)
+    Job.objects.update(state="executing")
+    assert "ConnectionError: no route 1 job" in words(admin_client.get(OVERVIEW))
+
+
+def test_a_worker_that_has_recovered_is_not_failing(admin_client):
+    add_total(1, completed=3, failed=2)
+    page = words(admin_client.get(OVERVIEW))
+    assert "Failing now" not in page and f"{echo.name} in mail recovered" in page

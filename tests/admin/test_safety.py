@@ -33,7 +33,11 @@ def changes(job, schedule):
         ("change_job", JOBS, bulk("retry", job)),
         ("change_job", JOBS, bulk("retry_cancelled_too", job)),
         ("change_job", JOBS, bulk("cancel", job)),
-        ("change_job", DEAD_LETTERS, {"worker": fail.name, "cause": "ValueError: boom"}),
+        (
+            "change_job",
+            DEAD_LETTERS,
+            {"worker": fail.name, "cause": "ValueError: boom", "confirmed": ""},
+        ),
         ("delete_job", JOBS, bulk("delete_selected", job)),
         ("delete_job", url_of(job, "delete"), {}),
         ("manage_queues", OVERVIEW, {"action": "pause", "queue": "default"}),

@@ -4,11 +4,12 @@ import json
 from io import StringIO
 
 import pytest
+from django.contrib.admin.models import LogEntry
 from django.core.management import call_command
 
 from django_moul.models import Job, Schedule
 from django_moul.testing import drain
-from tests.admin.pages import words
+from tests.admin.pages import form_with, words
 from tests.app.workers import echo
 
 PAGE = "/admin/django_moul/schedule/"
@@ -16,7 +17,7 @@ API = "/api/moul/schedules"
 
 
 @pytest.fixture
-def stored(db):
+def stored(db, own_schedules):
     return echo.schedule("<b>Nightly</b>", cron="@daily", args={"value": {"token": "hunter2"}})
 
 
@@ -58,6 +59,46 @@ def test_only_the_timing_of_a_stored_schedule_can_be_changed(admin_client, sched
     assert act(admin_client, "delete", schedule).status_code == 400
     act(admin_client, "delete", stored)
     assert "changed or gone" in words(act(admin_client, "run", stored))
+
+
+def test_a_search_finds_arguments_and_any_letter_case_but_no_secret(admin_client, schedule):
+    echo.schedule("Müller", every=60, args={"value": {"to": "zoë@example.com", "token": "hunter2"}})
+    for text, count in [("MÜLLER", 1), ("ZOË@ every 60", 1), ('value={"to":', 1), ("hunter2", 0)]:
+        assert admin_client.get(PAGE, {"q": text}).context["total"] == count, text
+
+
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [
+        ({}, "Give either a cron expression or an interval."),
+        ({"cron": "@daily", "every": "60"}, "Give either a cron expression or an interval."),
+        ({"every": "1h"}, "Enter a number."),
+        ({"every": "60", "spread": "-1"}, "greater than or equal to 0"),
+        ({"cron": "61 * * * *"}, "This must be a cron expression"),
+        ({"cron": "@daily", "timezone": "PST"}, "Give a region and a city"),
+        ({"cron": "@daily", "timezone": "Asia/Mumbai"}, "Give a region and a city"),
+        ({"cron": "@daily", "timezone": "new york"}, "America/New_York"),
+    ],
+)
+def test_the_form_says_in_its_own_words_what_is_wrong(admin_client, stored, fields, why):
+    assert why in words(act(admin_client, "retime", stored, **fields))
+    assert Schedule.objects.get().cron == "0 0 * * *"
+
+
+def test_a_button_does_nothing_to_a_schedule_that_has_changed(admin_client, stored):
+    form = form_with(admin_client.get(PAGE), "Run now")
+    echo.schedule(stored.name, cron="@daily", args={"value": "something else"})
+    assert "changed or gone" in words(admin_client.post(PAGE, form, follow=True))
+    assert not Job.objects.exists()
+
+
+def test_messages_and_the_log_name_the_tenant(admin_client, stored):
+    Schedule.objects.update(scope="acme")
+    for action in "run", "pause", "resume":
+        assert "Nightly&lt;/b&gt; of acme" in words(act(admin_client, action, stored))
+    assert set(LogEntry.objects.values_list("object_repr")) == {
+        (f"schedule {stored.name} of acme",)
+    }
 
 
 def test_a_viewer_can_change_nothing(staff, stored):

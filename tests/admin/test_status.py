@@ -63,8 +63,8 @@ def test_dead_letters_fall_together_whatever_their_particulars(db):
     bury("no stock", queue="mail")
     gone, stock = dead_letters()
     assert (gone.worker, gone.cause, gone.count) == (fail.name, "ValueError: order … is gone", 2)
-    assert gone.first_seen == Job.objects.get(pk=first.id).discarded_at
-    assert gone.last_seen == Job.objects.get(pk=last.id).discarded_at
+    assert gone.first_seen == Job.objects.get(pk=first.id).failed_at
+    assert gone.last_seen == Job.objects.get(pk=last.id).failed_at
     assert dead_letters("mail") == [stock]
 
 

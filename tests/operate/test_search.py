@@ -1,9 +1,14 @@
 """One search, through each of the interfaces that offer it."""
 
 import json
+import smtplib
+import socket
 from io import StringIO
 
+import psycopg
 import pytest
+import requests
+from aiosmtpd.controller import Controller
 from django.conf import settings
 from django.core.management import CommandError, call_command
 from django.test import Client
@@ -12,8 +17,9 @@ from django_moul import enqueue_many, worker
 from django_moul.exceptions import InvalidJob
 from django_moul.models import Job
 from django_moul.testing import drain
-from tests.admin.pages import JOBS, listed
-from tests.app.workers import fail
+from tests.admin.jobs import bury
+from tests.admin.pages import JOBS, listed, url_of
+from tests.app.workers import echo, fail
 from tests.internals import browse
 
 pytestmark = pytest.mark.django_db
@@ -58,6 +64,16 @@ FOUND = {
     "x?y=1": "text",
     "mailbox FULL": "dead",
     "state:Discarded queue:default": "dead",
+    "state:failed": "dead",
+    "state:retrying": "",
+    "worker:FAIL": "dead",
+    "worker:ail": "",
+    "fail default": "dead",
+    "import-2": "bob",
+    "amount=9.90 order=170.00": "bob",
+    "amount=9.09": "",
+    "MÜLLER": "bob",
+    "name=MU\u0308LLER": "bob",
     "ann, dead": "dead ann",
     "  ": "dead text bob ann",
 }
@@ -70,6 +86,8 @@ def test_every_interface_finds_the_same_jobs(admin_client):
         customer={"plan": "pro", "name": "Sam O'Brien", "order": 17},
         items=[{"sku": "A-1"}, {"sku": "B-2"}],
         gift=True,
+        amount=9.9,
+        name="Mu\u0308ller",
     )
     take.using(id="text").enqueue(order="17", note="100%_sure\\", more="привет Straße /x?y=1")
     fail.using(id="dead", max_attempts=1).enqueue("Mailbox full")
@@ -80,6 +98,87 @@ def test_every_interface_finds_the_same_jobs(admin_client):
         assert listed(admin_client.get(JOBS, {"q": text})) == ids.split(), text
         assert [job["id"] for job in over_rest(q=text)["items"]] == ids.split(), text
         assert [job["id"] for job in json.loads(in_a_terminal(text, "--json"))] == ids.split(), text
+
+
+@worker(max_attempts=1)
+def call(library: str, port: int):
+    if library == "requests":
+        with requests.Session() as session:
+            session.trust_env = False  # A proxy would answer in place of the closed port.
+            session.get(f"https://127.0.0.1:{port}/v1/charges?limit=3&expand={'customer,' * 20}")
+    elif library == "smtplib":
+        with smtplib.SMTP("127.0.0.1", port) as smtp:
+            smtp.sendmail("shop@example.com", [f"ann{port}@example.com"], "Hello")
+    else:
+        psycopg.connect(host="127.0.0.1", port=port, user="shop", dbname="shop")
+
+
+class FullMailboxes:
+    async def handle_RCPT(self, server, session, envelope, address, options):
+        return f'552 5.2.2 <{address}>: "Mailbox full", quota=100 state: over'
+
+
+@pytest.fixture
+def closed_ports():
+    """Bound but not listening, so that nothing else can take them."""
+    with socket.socket() as first, socket.socket() as second:
+        first.bind(("127.0.0.1", 0))
+        second.bind(("127.0.0.1", 0))
+        yield first.getsockname()[1], second.getsockname()[1]
+
+
+@pytest.fixture
+def mail_ports():
+    servers = []
+    for _ in range(2):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        servers.append(Controller(FullMailboxes(), hostname="127.0.0.1", port=port))
+        servers[-1].start()
+    yield [server.port for server in servers]
+    for server in servers:
+        server.stop()
+
+
+@pytest.mark.parametrize("library", ["requests", "smtplib", "psycopg"])
+def test_a_real_error_is_found_however_much_of_it_is_pasted(admin_client, request, library):
+    ports = request.getfixturevalue("mail_ports" if library == "smtplib" else "closed_ports")
+    job, alike = (call.enqueue(library, port) for port in ports)
+    take.enqueue()
+    drain(raise_errors=False)
+    job.refresh_from_db()
+    page = admin_client.get(url_of(job))
+    (error,) = [event["error"] for event in page.context["timeline"] if event["error"]]
+    message = error["message"]
+    assert str(ports[0]) in message and (len(message) > 255 or library != "requests")
+
+    for text in job.error, message, f"{error['exception']}: {message}":
+        assert listed(admin_client.get(JOBS, {"q": text})) == [job.id], text
+    for text in job.cause, job.raised_in:
+        assert list(Job.objects.search(text)) == [alike, job], text
+    words = message.split()
+    runs = [words[start : start + size] for size in (2, 5, 12) for start in range(len(words) - 1)]
+    lines = [line for line in error["traceback"].splitlines() if 'File "' in line]
+    for text in [*map(" ".join, runs), *lines[:3], error["traceback"][:3000]]:
+        assert job in Job.objects.search(text), text
+
+
+def test_a_name_and_value_in_an_error_must_be_whole():
+    (job,) = bury("HTTPSConnectionPool(host='api.example.com', port=443): Read timed out.")
+    assert list(Job.objects.search("port=443")) == [job]
+    assert not Job.objects.search("port=44") and not Job.objects.search("ort=443")
+
+
+def test_arguments_and_results_are_found_as_the_pages_show_them(admin_client):
+    values = ["long " * 30, 'say "hi"\n', "C:\\temp", [1, {"a": None}], {"token": "hunter2"}, 2.0]
+    jobs = [echo.enqueue(value) for value in [*values, dict.fromkeys("abcdefgh", "x")]]
+    drain()
+    rows = admin_client.get(JOBS).context["found"].rows
+    for job, row in zip(jobs, reversed(rows), strict=True):
+        in_the_list = " ".join(f"{name}={value}" for name, value in row["args"])
+        assert list(Job.objects.search(in_the_list)) == [job], in_the_list
+        for text in admin_client.get(url_of(job)).context["data"].values():
+            assert job in Job.objects.search(text), text
 
 
 def test_a_search_is_a_queryset_like_any_other():
@@ -105,9 +204,12 @@ def test_a_number_finds_both_the_job_with_that_id_and_those_with_that_argument()
         ("state:complete", "Did you mean 'completed'"),
         ("a\0", "cannot hold NUL"),
         (" ".join("abcdefghijk"), "may have 10 terms"),
-        ("a" * 2001, "may have 2,000 characters"),
+        ("a" * 4001, "may have 4,000 characters"),
+        (",", "something to look for"),
+        (', ; ""', "something to look for"),
+        ("ann state:complete", "Did you mean 'completed'"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_search_that_cannot_be_made_says_why(text, why):
     with pytest.raises(InvalidJob, match=why):

@@ -92,7 +92,9 @@ def release_jobs_of(db: Database, node: str, report: ExitReport) -> bool:
     # This may import a worker and call its backoff, so it is done with no lock held.
     outcomes = _outcomes(claims, report, running)
     with db.transaction():
-        is_news = report.death and nodes.note_death(db, node, report.death, len(claims), running)
+        is_news = report.death and nodes.note_death(
+            db, node, report.death, len(claims), running, is_witnessed=report.ledger is not None
+        )
         nodes.remove(db, node)
     if is_news:
         workers = {job.worker for job in running}

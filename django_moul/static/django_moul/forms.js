@@ -5,14 +5,14 @@
   const DOUBLE_CLICK_MS = 1500;
   let submittedAt = -Infinity;
 
-  document.getElementById("content").addEventListener("submit", (event) => {
+  document.getElementById("moul").addEventListener("submit", (event) => {
     if (event.target.method !== "post") return;
     if (event.timeStamp - submittedAt < DOUBLE_CLICK_MS) event.preventDefault();
     else submittedAt = event.timeStamp;
   });
 
-  const boxes = [...document.querySelectorAll("input.action-select")];
-  const wholePage = document.getElementById("action-toggle");
+  const boxes = [...document.querySelectorAll("input.moul-tick")];
+  const wholePage = document.getElementById("moul-whole-page");
   const allMatches = document.querySelector("input[name=select_across]");
   let lastClicked = null;
 

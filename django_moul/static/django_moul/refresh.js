@@ -1,7 +1,7 @@
 // Keeps a page's figures fresh, without moving anything that the user is about to use.
 //
 // The new HTML is merged into the page and does not replace it, so whatever is scrolled, focused,
-// chosen or unfolded stays so. An id or a data-key says which elements are the same.
+// chosen or unfolded stays so. `identity` says which elements are the same.
 "use strict";
 {
   const INTERVAL_MS = 5000;
@@ -14,8 +14,12 @@
     !getSelection().isCollapsed ||
     (performance.now() - touchedAt < 2 * INTERVAL_MS && live.querySelector("form:hover") !== null);
 
-  const identity = (node) =>
-    [node.nodeName, node.getAttribute?.("id"), node.dataset?.key].join(" ");
+  // A control is the same only if it does the same, or the focused Retry would become Cancel.
+  function identity(node) {
+    const names = ["id", "data-key", "name", "value", "href"];
+    const label = node.nodeName === "BUTTON" ? node.textContent : "";
+    return JSON.stringify([node.nodeName, label, ...names.map((name) => node.getAttribute?.(name))]);
+  }
 
   function mergeAttributes(old, fresh) {
     const isTheUsers = (name) => name === "open";
@@ -60,6 +64,8 @@
     const template = document.createElement("template");
     template.innerHTML = html;
     mergeChildren(live, template.content);
+    const updated = document.getElementById("moul-updated");
+    if (updated) stale.querySelector("time").textContent = updated.textContent;
     if (focused.isConnected && focused !== document.activeElement) {
       focused.focus({ preventScroll: true });
     }
