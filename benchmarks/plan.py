@@ -60,7 +60,7 @@ ENTRANTS = [
     Entrant("django_tasks_db", "", ANY, 400),
     Entrant("django_tasks_db", "tuned", ANY, 800),
     Entrant("dbos", "tuned", ("sqlite", *POSTGRES), 400),
-    Entrant("django_absurd", "tuned", POSTGRES, 400),
+    Entrant("django_absurd", "tuned", POSTGRES, 300),
 ]
 
 # Groups of entrants, by name. Each takes part on the databases that it supports.
@@ -189,11 +189,11 @@ CASES = {
     **clusters("rated", "Rated", rule="rated"),
     **clusters("fair", "Fair", rule="fair"),
     **clusters("parents", "A parent with one child", body="slow_child"),
-    "fan-out": shape("20 children at once", "fan_out", 300),
-    "event-loop": shape("A loop of 5 events", "event_loop", 200),
-    "saga": shape("A saga of 4 children, half of them undone", "saga", 200),
-    "long-journal": shape("200 steps and 10 sleeps", "long_journal", 50),
-    "nested": shape("Children 4 deep", "nested", 200),
+    "fan-out": shape("20 children at once", "fan_out", 150),
+    "event-loop": shape("A loop of 5 events", "event_loop", 120),
+    "saga": shape("A saga of 4 children, half of them undone", "saga", 120),
+    "long-journal": shape("200 steps and 10 sleeps", "long_journal", 20),
+    "nested": shape("Children 4 deep", "nested", 100),
     "kind-plain": kind("Empty", 30_000),
     "kind-insert": kind("One insert", 3_000, ("moul", "moul atomic"), body="insert"),
     "kind-limited": kind("Limited, 1,000 keys", 4_000, rule="limited", keys=1000),
