@@ -33,7 +33,7 @@ from benchmarks.flow_jobs import (
     waiter,
 )
 from django_moul import emit, enqueue_many
-from django_moul.models import EventRecheck, Job, Node, Wait
+from django_moul.models import EventRecheck, Job, Node, Step
 
 PATIENCE = 900
 IDLE_SECONDS = 6
@@ -131,11 +131,13 @@ def add_sleepers(count: int) -> None:
     now = timezone.now()
     deadline = now + timedelta(seconds=NAP_SECONDS)
     asleep = sleeper.using(scheduled_at=deadline).prepare()
-    nap = {"name": "nap", "kind": "sleep", "started_at": now, "deadline": deadline}
+    nap = {"position": 1, "name": "nap", "kind": "sleep", "started_at": now, "deadline": deadline}
     with transaction.atomic():
         ids = enqueue_many([asleep] * count)
-        Job.objects.filter(worker="sleeper").update(waits_for="sleep", wait_step="nap")
-        Wait.objects.bulk_create([Wait(job_id=job_id, **nap) for job_id in ids], batch_size=1000)
+        Job.objects.filter(worker="sleeper").update(
+            waits_for="sleep", wait_step="nap", attempted_at=now
+        )
+        Step.objects.bulk_create([Step(job_id=job_id, **nap) for job_id in ids], batch_size=1000)
 
 
 def children(scale: float) -> None:

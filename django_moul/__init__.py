@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from django_moul.exceptions import (
+    ChildFailed,
     Discard,
     DuplicateJob,
     InvalidJob,
@@ -17,6 +18,7 @@ from django_moul.exceptions import (
 
 __all__ = [
     "BatchItem",
+    "ChildFailed",
     "Debounce",
     "Discard",
     "DuplicateJob",
@@ -25,8 +27,10 @@ __all__ = [
     "Limit",
     "MoulError",
     "NoResult",
+    "Prepared",
     "Requeue",
     "Retry",
+    "RunningJob",
     "Snooze",
     "UnknownWorker",
     "Worker",
@@ -52,6 +56,8 @@ _HOMES = {
     "Debounce": "jobs.keys",
     "Event": "flows.emitting",
     "Limit": "rules.limits",
+    "Prepared": "jobs.insert",
+    "RunningJob": "flows.running_job",
     "Worker": "jobs.worker",
     "aemit": "flows.emitting",
     "aenqueue": "jobs.worker",
@@ -72,9 +78,11 @@ _HOMES = {
 if TYPE_CHECKING:
     from django_moul.embedded.web import with_worker
     from django_moul.flows.emitting import Event, aemit, emit
+    from django_moul.flows.running_job import RunningJob
     from django_moul.jobs.batching import BatchItem
     from django_moul.jobs.context import current_job
     from django_moul.jobs.enqueue import enqueue_many
+    from django_moul.jobs.insert import Prepared
     from django_moul.jobs.keys import Debounce
     from django_moul.jobs.worker import Worker, aenqueue, enqueue, worker
     from django_moul.operate.stats import status

@@ -90,7 +90,7 @@ class Settings:
     imports: tuple[str, ...] = ()
     keep_completed: float = 7 * 24 * 3600
     keep_discarded: float = FOR_EVER
-    keep_events: float = 30 * 24 * 3600
+    keep_events: float | None = None  # None leaves it to `flows/retention.py`.
     lease: float = 30
     mail_backend: str = "django.core.mail.backends.smtp.EmailBackend"
     middleware: tuple[str, ...] = ()

@@ -38,6 +38,18 @@ class NoResult(MoulError):
     """The job was discarded or deleted, or could never finish while the caller waits."""
 
 
+class ChildFailed(MoulError):
+    """The child `id` has no result to give. `error` says why."""
+
+    def __init__(self, id: str, error: str) -> None:
+        super().__init__(id, error)
+        self.id = id
+        self.error = error
+
+    def __str__(self) -> str:
+        return f"Child {self.id} has no result: {self.error}"
+
+
 class ClaimLost(MoulError):
     """This attempt no longer owns its job, so it may record nothing."""
 
@@ -81,6 +93,10 @@ class Suspended(BaseException):
 
 class Discard(Exception):
     """Raise in a handler to send the job to the dead-letter queue now."""
+
+
+class FlowHeld(MoulError):
+    """A flow's code no longer fits what it has stored, so nothing more of it runs."""
 
 
 class JobCancelled(MoulError):

@@ -12,6 +12,7 @@ from django_moul.admin import display
 from django_moul.admin.base import Report
 from django_moul.core.transitions import Row
 from django_moul.flows.emitting import emit_in
+from django_moul.flows.events import is_stored
 from django_moul.masking import Masker
 from django_moul.models import Job
 from django_moul.operate import actions, masked, timeline
@@ -140,6 +141,8 @@ class EmitForm(forms.Form):
         place = self.cleaned_data["event"]
         name = self._wait.event_names[place]
         # The id is the wait's, so that two operators cannot both answer it.
-        if emit_in(self._wait.scope, name, self.cleaned_data["value"], id=f"admin:{self.key}"):
+        scope, given_id = self._wait.scope, f"admin:{self.key}"
+        is_answered = any(is_stored(scope, other, given_id) for other in self._wait.event_names)
+        if not is_answered and emit_in(scope, name, self.cleaned_data["value"], id=given_id):
             return True, f"Emitted {self._shown_names[place]}."
         return False, "Nothing was emitted: someone has answered this wait already."

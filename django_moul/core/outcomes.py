@@ -17,7 +17,8 @@ from django_moul.options import PLAIN_LANE
 COLUMNS = f"""id, worker,
     CASE WHEN @length(args) < {LONG_CHARACTERS} THEN args ELSE '' END,
     meta, CASE WHEN state = 'executing' THEN attempt ELSE attempt + 1 END, max_attempts, timeout,
-    @epoch(scheduled_at), @epoch(expires_at), unique_key, gate, lane"""
+    @epoch(scheduled_at), @epoch(expires_at), unique_key, gate,
+    attempted_at IS NULL, run_id, lane"""
 
 
 class Claim(Struct, gc=False):
@@ -34,10 +35,12 @@ class Claim(Struct, gc=False):
     expires: float | None
     unique_key: str | None
     gate: str | None
-    lane: str = PLAIN_LANE  # See `fairness.py`.
+    is_new: bool = False  # No handler has ever been given this job.
+    run_id: str | None = None
+    lane: str = PLAIN_LANE  # See `fairness.py`, which needs it to be the last column.
     reports_start: bool = False  # A rule wants to hear when its handler has begun.
     batched_with: "list[Claim] | None" = None  # If it is the first job of a batch, the others.
-    steps: dict[str, str] | None = None  # Its stored steps, if they were read with the claim.
+    journal: list[Any] | None = None  # What a flow has stored; see `flows/journal.py`.
 
 
 class Ending(Enum):
@@ -67,7 +70,7 @@ class Line(Struct, gc=False):
 
 
 class Suspension(Struct):
-    """The wait that ended an attempt. Each kind of wait is a subclass."""
+    """What ended a flow's attempt early: a wait, a restart or changed code. Each is a subclass."""
 
     step: str
 
@@ -76,8 +79,8 @@ class Suspension(Struct):
         raise NotImplementedError
 
     @classmethod
-    def arrange_wake_ups(cls, db: Database, by_job: dict[str, Self]) -> None:
-        """Called once for all the locked jobs that have just been put aside in this kind."""
+    def record(cls, db: Database, by_job: dict[str, Self]) -> None:
+        """Store all else for the locked jobs that have just been put aside in this way."""
 
 
 class Outcome(Struct, gc=False):

@@ -135,7 +135,7 @@ def _record_each(db: Database, outcomes: list[Outcome], now: datetime) -> None:
             suspensions[type(outcome.suspension)][row.id] = outcome.suspension
     transitions.move(db, moves, failed)
     for kind, by_job in suspensions.items():
-        kind.arrange_wake_ups(db, by_job)
+        kind.record(db, by_job)
 
 
 def _suspicion(row: Row, outcome: Outcome) -> Change:
@@ -159,11 +159,10 @@ def _next_state(db: Database, row: Row, outcome: Outcome, now: datetime) -> Chan
         noted = {"failure": failure} if failure else {}
         return {"state": "completed", "completed_at": now, "result": outcome.result} | noted
     if ending is Ending.UNSTARTED:
-        is_new = row.attempt == 1 and not row.wait_step
-        unmarked = {"attempted_at": None, "attempted_by": None} if is_new else {}
+        unmarked = {"attempted_at": None, "attempted_by": None} if outcome.claim.is_new else {}
         return {"state": "available"} | _NO_ATTEMPT | unmarked
     if outcome.suspension:
-        return outcome.suspension.put_aside(now) | _NO_ATTEMPT | _NOT_FAILING
+        return _NO_ATTEMPT | _NOT_FAILING | outcome.suspension.put_aside(now)
     if ending is Ending.SNOOZED:
         snoozed = _later("scheduled", outcome.delay, now) | {"expires_at": None}
         return snoozed | _NO_ATTEMPT | _NOT_FAILING | (outcome.changes or {})

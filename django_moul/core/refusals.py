@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from django_moul.core import transitions
 from django_moul.core.failures import MAX_CAUSE_CHARACTERS, Failure
-from django_moul.core.outcomes import Outcome
+from django_moul.core.outcomes import Ending, Outcome
 from django_moul.core.record import record_outcomes
 from django_moul.db import Database, in_halves
 from django_moul.exceptions import InvalidJob
@@ -90,6 +90,9 @@ def _bare(outcome: Outcome) -> Outcome:
         failure = Failure(_ascii(outcome.failure.exception), message)
     elif outcome.result:
         failure = Failure.of(InvalidJob("The job completed, but the database refused its result."))
+    elif outcome.suspension:
+        failure = Failure.of(InvalidJob("The database refused the job's wait or its children."))
+        outcome = replace(outcome, ending=Ending.DISCARDED, suspension=None)
     return replace(outcome, failure=failure, result=None, progress=None, log=None)
 
 

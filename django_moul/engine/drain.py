@@ -10,7 +10,7 @@ from typing import Any
 from asgiref.sync import async_to_sync
 
 from django_moul import validation
-from django_moul.core import due
+from django_moul.core import due, transitions
 from django_moul.core.outcomes import Ending, Outcome, for_each_job, members
 from django_moul.core.record import record_outcomes
 from django_moul.db import Database, database
@@ -22,7 +22,8 @@ from django_moul.engine.attempt.executor import aexecute, execute
 from django_moul.engine.cycle import Cycle
 from django_moul.engine.node.known_workers import NotLookedFor
 from django_moul.exceptions import Discard
-from django_moul.flows.running_job import transaction_depths
+from django_moul.flows import holding
+from django_moul.flows.storing import transaction_depths
 from django_moul.jobs import registry
 from django_moul.jobs.worker import Worker
 from django_moul.models import Dependency
@@ -74,6 +75,7 @@ def drain(*, queues: Collection[str] = (), raise_errors: bool = True, advance: D
     total = timedelta(seconds=given.get("advance", 0))
     passed = timedelta()
     count = 0
+    holding.look_again(db, transitions.now())  # A test may have changed their code.
     try:
         while True:
             until_tick = _tick(db, passed)

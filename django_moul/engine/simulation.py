@@ -17,7 +17,7 @@ from django.db.models import F, QuerySet
 from django_moul import compat
 from django_moul.core import due, transitions
 from django_moul.db import Database
-from django_moul.models import Event, Job, RateUse, Recheck, Schedule, Subscription, Wait
+from django_moul.models import Event, Job, PastWait, RateUse, Recheck, Schedule, Step, Subscription
 
 _SHORTEST = timedelta(microseconds=1)  # Times are stored to this precision.
 _SAVEPOINT_STATEMENTS = ("SAVEPOINT", "RELEASE", "ROLLBACK")
@@ -31,7 +31,8 @@ def skip_to_next_deadline(db: Database, at_most: timedelta) -> timedelta:
     with db.transaction():
         unfinished = Job.objects.exclude(state__in=transitions.FINISHED)
         _bring_nearer(unfinished, gap, "scheduled_at", "expires_at", "debounce_until")
-        _bring_nearer(Wait.objects.all(), gap, "started_at", "deadline")
+        _bring_nearer(Step.objects.all(), gap, "started_at", "finished_at", "deadline")
+        _bring_nearer(PastWait.objects.all(), gap, "started_at", "ended_at")
         _bring_nearer(Subscription.objects.all(), gap, "since", "deadline")
         _bring_nearer(Event.objects.all(), gap, "emitted_at")
         _bring_nearer(Recheck.objects.all(), gap, "due_at")

@@ -1,40 +1,45 @@
 """The jobs that a handler enqueues and waits for.
 
-A child is upstream of its parent, exactly as with `after`, so `workflows` wakes the parent and
-pruning keeps the child. Its dependency row also names the wait, and the child's place in it.
+A child is upstream of its parent, exactly as with `after`, so `rules/after.py` wakes the parent and
+pruning keeps the child. Its dependency row also names the wait, and the child's index in it.
 
-`workflows` judges a job by all of its dependency rows, but a parent must be judged only by the wait
-that it is in. So every other row that has not completed is set to "closed", which `workflows`
-neither counts nor updates. That also keeps an answer from changing when a child is retried later.
+A job is judged by all of its dependency rows, but a parent must be judged only by the wait that it
+is in. So every other row that has not completed is set to "closed", which is neither counted nor
+updated. An answer must never change, so a row also takes a copy of its child's result and error
+before anything can change those.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import datetime
-from typing import Self
-
-from msgspec.structs import replace
+from typing import NamedTuple, Self
 
 from django_moul import serialization
 from django_moul.core import transitions
 from django_moul.core.due import Subjects
-from django_moul.core.outcomes import Claim, Suspension
 from django_moul.core.rules import Workers
 from django_moul.core.transitions import Change, Row
-from django_moul.db import Database, chunks
+from django_moul.db import Database, Sql, chunks
 from django_moul.exceptions import InvalidJob
-from django_moul.flows import waits
-from django_moul.flows.waits import Answer, Reached
-from django_moul.jobs.insert import Prepared
+from django_moul.flows import journal
+from django_moul.flows.journal import Entry
+from django_moul.flows.waits import Wait
+from django_moul.jobs.insert import Chunk, Prepared
 from django_moul.rules import after
-from django_moul.rules.after import Upstream
 
-Enqueue = Callable[[list[Prepared]], list[str]]
-
-_OPEN = ["pending", "discarded", "deleted"]
+_FAILED = ["discarded", "deleted"]
+_OPEN = ["pending", *_FAILED]
 # The outcomes of a child that keep its parent waiting, for each value of `when`.
 _UNSETTLED = {"completed": _OPEN, "finished": ["pending"]}
 _WITH_OUTCOME = "moul_dependency @index(moul_upstream_of) WHERE job_id = ? AND outcome @in_list"
+_OF_PARENTS = "moul_dependency @index(moul_upstream_of) WHERE job_id @in_list AND outcome @in_list"
+_OF_CHILD = "(SELECT {} FROM moul_job WHERE moul_job.id = upstream_id)"
+_KEPT = ("worker", "result", "error")
+_ENDING = "job_id, step, upstream_id, outcome, " + ", ".join(
+    f"CASE WHEN kept_worker IS NULL THEN {_OF_CHILD.format(name)} ELSE kept_{name} END"
+    for name in _KEPT
+)
+_RESULT_NOT_STORED = "InvalidJob: The job completed, but"  # How such a child's error begins.
 # The jobs that cannot go on until certain others have finished. A parent is among them even before
 # its wait is recorded. A job that waits for a failure is not, if another job's could release it.
 _HELD_UP = """SELECT job_id FROM moul_dependency AS edge @index(moul_dependants_of)
@@ -50,51 +55,62 @@ _HELD_UP = """SELECT job_id FROM moul_dependency AS edge @index(moul_dependants_
     )"""
 
 
-# Waiting, on the handler's thread
+class Ending(NamedTuple):
+    """How a child stood when its parent's wait was answered."""
+
+    id: str
+    state: str
+    worker: str | None
+    result: str | None
+    error: str | None  # Set only if it has no result to give.
+
+    @classmethod
+    def of(
+        cls, id: str, outcome: str, worker: str | None, result: str | None, error: str | None
+    ) -> Self:
+        if outcome == "completed":
+            is_lost = result is None and error and error.startswith(_RESULT_NOT_STORED)
+            return cls(id, outcome, worker, result, error if is_lost else None)
+        if worker is None:
+            return cls(id, "deleted", None, None, "The job was deleted before it completed.")
+        return cls(id, "discarded", worker, None, error or "The job was discarded.")
 
 
-def wait_for(
-    db: Database,
-    job: Claim,
-    step: str,
-    children: Iterable[Prepared],
-    enqueue: Enqueue,
-    when: str,
-    answer_of: Callable[[int], object],
-) -> Answer | Suspension:
-    """Enqueue the children when the wait is first reached. `answer_of` is given their number."""
-    with db.transaction():
-        reached = waits.find(db, job, step, "children")
-        _close_all_but(db, job, step)
-        if reached:
-            _reopen(db, job, step)
-        else:
-            now = transitions.now()
-            total = _enqueue(db, job, step, children, enqueue)
-            reached = waits.begin(db, job, step, "children", Reached(now, None, total))
-        if not _is_settled(db, job, when):
-            return ChildrenWait(step, when)
-        _close_all_but(db, job, None)
-        return waits.answer(db, job, step, serialization.dumps(answer_of(reached.children or 0)))
+def endings(db: Database, parent: str, step: str, indexes: range) -> list[Ending]:
+    sql = f"""SELECT {_ENDING} FROM moul_dependency @index(moul_children_of)
+        WHERE job_id = ? AND step = ? AND place >= ? AND place < ? ORDER BY place"""
+    return [Ending.of(*row[2:]) for row in db.rows(sql, parent, step, indexes.start, indexes.stop)]
 
 
-def _enqueue(
-    db: Database, job: Claim, step: str, children: Iterable[Prepared], enqueue: Enqueue
-) -> int:
-    columns = ("job_id", "step", "place", "upstream_id", "outcome")
-    total = 0
-    for chunk in chunks(children):
-        _refuse_cycle(db, job.id, {id for child in chunk for id in child.template.after or ()})
-        ids = enqueue([replace(child, lane=child.lane or job.lane) for child in chunk])
-        # The new jobs are not committed and the merged ones are locked, so none has finished.
-        db.update(ids, watched=True)
-        rows = [(job.id, step, place, child, "pending") for place, child in enumerate(ids, total)]
-        db.insert("moul_dependency", columns, rows)
-        total += len(ids)
-    return total
+def keep_endings(db: Database, rows: list[Row]) -> None:
+    """Call this before these locked jobs are deleted or run again."""
+    if ids := [row.id for row in rows if row.watched and row.state == "completed"]:
+        sql = """SELECT id FROM moul_dependency @index(moul_dependants_of)
+            WHERE upstream_id @in_list AND step IS NOT NULL AND kept_worker IS NULL"""
+        _copy_endings(db, db.column(sql, ids))
 
 
-def _refuse_cycle(db: Database, parent: str, upstream: set[str]) -> None:
+def _copy_endings(db: Database, dependencies: list[int]) -> None:
+    copies = {f"kept_{name}": Sql(_OF_CHILD.format(name)) for name in _KEPT}
+    db.update(dependencies, table="moul_dependency", **copies)
+
+
+# Enqueueing, with the parents locked
+
+
+def link(db: Database, children: Iterable[tuple[Entry, int, str]]) -> None:
+    """Each child comes as its parent's wait, its index in that, and its id."""
+    rows = [(wait.job_id, wait.name, index, child, "pending") for wait, index, child in children]
+    db.insert("moul_dependency", ("job_id", "step", "place", "upstream_id", "outcome"), rows)
+
+
+def close_upstream(db: Database, parents: list[str]) -> None:
+    """The jobs that these came `after` have no say in their waits."""
+    found = db.many_rows("id", f"{_OF_PARENTS} AND step IS NULL", parents, _OPEN)
+    db.update([row for (row,) in found], table="moul_dependency", outcome="closed")
+
+
+def refuse_cycle(db: Database, parent: str, upstream: set[str]) -> None:
     """A child must not come after its parent, or after any job that the parent is holding up."""
     if parent in upstream:
         raise InvalidJob("A child cannot come after its parent, which waits for it.", "after")
@@ -110,62 +126,38 @@ def _refuse_cycle(db: Database, parent: str, upstream: set[str]) -> None:
             raise InvalidJob(message, "after")
 
 
-def _close_all_but(db: Database, job: Claim, step: str | None) -> None:
-    rows = db.rows(f"SELECT id, step FROM {_WITH_OUTCOME}", job.id, _OPEN)
-    closed = [row_id for row_id, its_step in rows if step is None or its_step != step]
-    db.update(closed, table="moul_dependency", outcome="closed")
-
-
-def _reopen(db: Database, job: Claim, step: str) -> None:
-    """New code may have put another wait first, while this one had no answer yet."""
-    sql = f"SELECT id, upstream_id FROM {_WITH_OUTCOME} AND step = ?"
-    closed = dict(db.rows(sql, job.id, ["closed"], step))
-    db.update(closed, table="moul_dependency", outcome="pending")
-    transitions.recheck(db, "upstream", closed.values())
-
-
-def _is_settled(db: Database, job: Claim, when: str) -> bool:
-    if db.rows(f"SELECT 1 FROM {_WITH_OUTCOME} LIMIT 1", job.id, _UNSETTLED[when]):
-        return False
-    # A child may have been retried since a node last copied its outcome.
-    state = "(SELECT state FROM moul_job WHERE moul_job.id = upstream_id)"
-    sql = f"SELECT 1 FROM {_WITH_OUTCOME} AND {state} != 'discarded' LIMIT 1"
-    return not db.rows(sql, job.id, ["discarded"])
-
-
-def entries(db: Database, job: Claim, step: str, places: range) -> list[Upstream]:
-    """Some of a wait's children, as they were when it was answered."""
-    rows = db.rows(
-        """SELECT upstream_id, outcome, state, result
-        FROM moul_dependency @index(moul_children_of)
-        LEFT JOIN moul_job ON moul_job.id = upstream_id
-        WHERE job_id = ? AND step = ? AND place >= ? AND place < ? ORDER BY place""",
-        *(job.id, step, places.start, places.stop),
-    )
-    return [
-        Upstream(child, "completed", result and serialization.loads(result))
-        if outcome == "completed"
-        else Upstream(child, "discarded" if state else "deleted", None)
-        for child, outcome, state, result in rows
-    ]
-
-
 # Putting aside and waking, on a node's own thread
 
 
-class ChildrenWait(Suspension):
+class ChildrenWait(Wait):
     """It wakes as a job with `after` does."""
 
-    when: str
+    kind = "children"
+    jobs: list[Prepared]  # The children, if the wait is new. None of them can be refused or merged.
 
     def put_aside(self, now: datetime) -> Change:
-        waiting = {"state": "waiting", "scheduled_at": now, "run_when": self.when}
-        return waits.waiting_in("children", self.step) | waiting
+        progress = _progress(0, self.entry.children, self.step)
+        return super().put_aside(now) | {"run_when": self.entry.run_when, "progress": progress}
 
     @classmethod
-    def arrange_wake_ups(cls, db: Database, by_job: dict[str, Self]) -> None:
-        # The children may all have finished before their parent's attempt did.
-        transitions.recheck(db, "dependant", by_job)
+    def record(cls, db: Database, by_job: dict[str, Self]) -> None:
+        super().record(db, by_job)
+        if new := [wait for wait in by_job.values() if wait.is_new]:
+            close_upstream(db, [wait.entry.job_id for wait in new])
+            each = ((wait.entry, *child) for wait in new for child in enumerate(wait.jobs))
+            for some in chunks(each):
+                chunk = Chunk(db, [job for *_, job in some], {})
+                for row in chunk.rows:
+                    row["watched"] = True
+                chunk.store()
+                link(db, ((*child[:2], id) for child, id in zip(some, chunk.ids, strict=True)))
+        again = {job_id: wait.entry for job_id, wait in by_job.items() if not wait.is_new}
+        when = {
+            row: again[id].run_when for id, row in journal.open_waits(db, again, "children").items()
+        }
+        db.update(when, table="moul_step", run_when=when)
+        # These children may all have finished before their parent's attempt did.
+        transitions.recheck(db, "dependant", again)
 
 
 def recheck(db: Database, subjects: Subjects, workers: Workers) -> None:
@@ -186,7 +178,8 @@ def _report_progress(
     parents = {row.id: row for row in rows if row.waits_for == "children"}
     if not parents:
         return
-    total = "(SELECT children FROM moul_wait WHERE job_id = moul_job.id AND name = wait_step)"
+    total = """(SELECT children FROM moul_step
+        WHERE job_id = moul_job.id AND name = wait_step AND kind = 'children')"""
     sql = f"SELECT id, progress, {total} FROM @by_id(moul_job) WHERE id @in_list"
     reports = {}
     for job_id, stored, children in db.rows(sql, list(parents)):
@@ -198,27 +191,82 @@ def _report_progress(
             done = children - left
         else:
             done = last["done"] - sum(changes[job_id][outcome] for outcome in unsettled)
-        report = {"done": done, "total": children, "message": parent.wait_step}
-        reports[job_id] = serialization.dumps(report)
+        reports[job_id] = _progress(done, children, parent.wait_step)
     db.update(reports, progress=reports)
+
+
+def _progress(done: int, total: int | None, step: str | None) -> str:
+    return serialization.dumps({"done": done, "total": total, "message": step})
+
+
+def answer(db: Database, waits: dict[str, Entry]) -> None:
+    """Answer those of these locked parents' open waits whose children have settled."""
+    has_open = f"""(SELECT 1 FROM moul_dependency @index(moul_upstream_of)
+        WHERE moul_dependency.job_id = moul_step.job_id AND outcome IN {tuple(_OPEN)} LIMIT 1)"""
+    source = "moul_step WHERE job_id @in_list AND kind = 'children' AND finished_at IS NULL"
+    found = sorted(db.many_rows(f"id, job_id, {has_open}", source, list(waits)))
+    rows = {parent: row for row, parent, _ in found}
+    unsettled = {parent for _, parent, is_open in found if is_open}
+    unsettled -= _close_failed(db, [id for id in unsettled if waits[id].run_when == "finished"])
+    settled = {parent: wait for parent, wait in waits.items() if parent not in unsettled}
+
+    for wait in settled.values():
+        wait.finished_at = transitions.now()
+        wait.value = str(wait.children)
+    # An only child's result is put in the journal, so that replaying `run` takes no query.
+    if only := {parent: wait.name for parent, wait in settled.items() if wait.children == 1}:
+        source = "moul_dependency @index(moul_children_of) WHERE job_id @in_list AND step @in_list"
+        sql = f"SELECT {_ENDING} FROM {source} AND step IS NOT NULL AND place = 0"
+        for parent, step, *columns in db.rows(sql, list(only), list(set(only.values()))):
+            if step == only[parent]:
+                child = Ending.of(*columns)
+                settled[parent].error = child.error
+                settled[parent].value = (
+                    serialization.dumps(child.id) if child.error else child.result or "null"
+                )
+    answers = {rows[id]: {"value": wait.value, "error": wait.error} for id, wait in settled.items()}
+    journal.answer(db, answers)
+
+
+def _close_failed(db: Database, parents: list[str]) -> set[str]:
+    """Of these parents, settle on those that have only dead children left, and return them."""
+    if not parents:
+        return set()
+    failed = db.many_rows("id", _OF_PARENTS, parents, _FAILED)
+    locked = set(db.lock_ids("moul_dependency", [row for (row,) in failed]))
+    columns = f"id, job_id, outcome, {_OF_CHILD.format('state')}"
+    rows = db.many_rows(columns, _OF_PARENTS, parents, _OPEN)
+    unsettled = {
+        parent
+        for row, parent, outcome, state in rows
+        # A child may have been retried since a node last copied its outcome.
+        if row not in locked or not (outcome == "deleted" or outcome == state == "discarded")
+    }
+    closed = [row for row, parent, *_ in rows if parent not in unsettled]
+    _copy_endings(db, closed)
+    db.update(closed, table="moul_dependency", outcome="closed")
+    return set(parents) - unsettled
 
 
 # Cancelling and retrying
 
 
-def descendants(db: Database, parents: list[str], *, shared: bool) -> Iterator[list[Row]]:
+def descendants(
+    db: Database, parents: list[str], *, shared: bool, steps: list[str] | None = None
+) -> Iterator[list[Row]]:
     """Lock, a chunk at a time, the jobs' children that have not completed, at any depth.
 
     A unique child is *shared* if it also does the work of an enqueue from outside these jobs and
-    their descendants. The parents must be locked, which keeps them from enqueueing more.
+    their descendants. The parents must be locked, which keeps them from enqueueing more. `steps`
+    narrows the parents' own children to those of some waits. A job that the caller removes from a
+    chunk is not followed any further.
     """
-    sql = """SELECT upstream_id FROM moul_dependency @index(moul_upstream_of)
-        WHERE job_id @in_list AND outcome @in_list AND step IS NOT NULL"""
     unvisited = deque([parents] if parents else [])
     seen = set(parents)
     enqueues = Counter[str]()  # Of each child, by the jobs visited so far.
     while unvisited:
-        found = db.column(sql, unvisited.popleft(), [*_OPEN, "closed"])
+        found = _not_completed(db, unvisited.popleft(), steps)
+        steps = None
         enqueues.update(found)
         for ids in chunks(sorted(set(found) - seen)):
             rows = transitions.lock(db, ids)
@@ -229,6 +277,27 @@ def descendants(db: Database, parents: list[str], *, shared: bool) -> Iterator[l
                 yield rows
                 seen.update(row.id for row in rows)
                 unvisited.append([row.id for row in rows])
+
+
+def unfinished_descendants(db: Database, parent: str) -> list[str]:
+    """Those that may still do something. One that is waiting will outlast its children."""
+    unfinished = []
+    seen = {parent}
+    unvisited = [parent]
+    sql = "SELECT id, state FROM @by_id(moul_job) WHERE id @in_list"
+    while unvisited:
+        found = {id for ids in chunks(unvisited) for id in _not_completed(db, ids)} - seen
+        seen |= found
+        states = [row for ids in chunks(sorted(found)) for row in db.rows(sql, ids)]
+        unfinished += [id for id, state in states if state not in transitions.FINISHED]
+        unvisited = [id for id, state in states if state in ("discarded", "executing")]
+    return unfinished
+
+
+def _not_completed(db: Database, parents: list[str], steps: list[str] | None = None) -> list[str]:
+    sql = f"SELECT upstream_id, step FROM {_OF_PARENTS} AND step IS NOT NULL"
+    rows = db.rows(sql, parents, [*_OPEN, "closed"])
+    return [child for child, step in rows if steps is None or step in steps]
 
 
 def _merges(db: Database, ids: list[str]) -> dict[str, int]:

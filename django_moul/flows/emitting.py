@@ -13,7 +13,7 @@ from django_moul.db import database
 from django_moul.exceptions import InvalidJob
 from django_moul.fields import as_django_time
 from django_moul.flows import events
-from django_moul.flows.step_log import NAME
+from django_moul.flows.journal import NAME
 from django_moul.jobs import after_default, enqueue
 from django_moul.jobs.layers import check_scope, current_scope
 
@@ -60,7 +60,7 @@ _CHECKS = {"name": NAME, "id": _id, "scope": check_scope}
 def emit(name: str, value: Any = None, id: EventId | None = None) -> bool:
     """Store an event, in the caller's transaction, and wake the jobs that wait for its name.
 
-    Returns False, and stores nothing, if an event with this `id` is already kept.
+    Returns False, and stores nothing, if an event with this name and `id` is already kept.
     """
     return emit_in(current_scope(), name, value, id)
 
@@ -100,5 +100,8 @@ class _Emission:
     def would_be_new(self) -> bool:
         if self.id is None:
             return True
-        pending = {(other.scope, other.id) for other in after_default.pending(_Emission)}
-        return (self.scope, self.id) not in pending and not events.is_stored(self.scope, self.id)
+        pending = {
+            (other.scope, other.name, other.id) for other in after_default.pending(_Emission)
+        }
+        key = (self.scope, self.name, self.id)
+        return key not in pending and not events.is_stored(*key)

@@ -1,40 +1,29 @@
 """Events, and the jobs that wait for them.
 
-A wait takes the oldest kept event of its names that its job has not yet taken. The job remembers
-each event that it took, and not just the latest, because events do not commit in order.
+A wait takes the oldest kept event of its names that its job has not yet taken; see `inbox.py`.
 
 No wake-up is missed, whichever commits last. An event commits with a recheck of its topic, and a
 job's subscriptions commit with a recheck of the job. Nodes act on a recheck after it has committed,
-so the later of the two sees both the event and the subscription.
+so the later of the two sees both the event and the subscription. Two nodes may act at once, so each
+locks a job before it looks for that job's answer.
 """
 
 import hashlib
-from collections.abc import Collection, Sequence
-from datetime import UTC, datetime, timedelta
+from collections.abc import Collection
 from typing import Any, Self
 
 from django.db import IntegrityError, transaction
 
-from django_moul import conf, models, serialization
+from django_moul import models, serialization
 from django_moul.core import transitions
 from django_moul.core.due import Subjects
-from django_moul.core.outcomes import Claim, Suspension
 from django_moul.core.rules import Workers
-from django_moul.core.transitions import Change, Row
+from django_moul.core.transitions import Row
 from django_moul.db import CHUNK, Database, notify
-from django_moul.flows import waits
-from django_moul.flows.waits import Answer, Reached
+from django_moul.flows import inbox, journal
+from django_moul.flows.inbox import Subscription
+from django_moul.flows.waits import Wait
 
-_EPOCH = datetime.fromtimestamp(0, UTC)
-
-_NOT_TAKEN = """(SELECT 1 FROM moul_wait @index(moul_events_taken)
-    WHERE moul_wait.job_id = {} AND event_id = moul_event.id LIMIT 1) IS NULL"""
-_OLDEST = f"""SELECT emitted_at, id, name, value FROM moul_event @index(moul_events_of)
-    WHERE topic = ? AND emitted_at >= ? AND {_NOT_TAKEN.format("?")}
-    ORDER BY emitted_at, id LIMIT 1"""
-_HAS_EVENT = f"""(SELECT 1 FROM moul_event @index(moul_events_of)
-    WHERE moul_event.topic = moul_subscription.topic AND emitted_at >= since
-    AND {_NOT_TAKEN.format("moul_subscription.job_id")} LIMIT 1) = 1"""
 _OF_JOBS = "moul_subscription @index(moul_subscriptions_of) WHERE job_id @in_list"
 _TO_TOPICS = "moul_subscription @index(moul_subscribers_to) WHERE topic @in_list"
 
@@ -48,7 +37,7 @@ def digest(scope: str, text: str) -> str:
 
 
 def emit(db: Database, scope: str, name: str, value: str, given_id: str | None) -> bool:
-    """Store an event in the caller's transaction. False if one with that id is stored."""
+    """Store an event in the caller's transaction. False if one with that name and id is stored."""
     topic = digest(scope, name)
     columns = ("topic", "scope", "name", "unique_key", "emitted_at", "value")
     unique_key = None if given_id is None else digest(scope, given_id)
@@ -67,138 +56,87 @@ def emit(db: Database, scope: str, name: str, value: str, given_id: str | None) 
     return True
 
 
-def is_stored(scope: str, given_id: str) -> bool:
-    return models.Event.objects.filter(unique_key=digest(scope, given_id)).exists()
-
-
-# Waiting, on the handler's thread or on the one that stores steps
-
-
-def wait_for(
-    db: Database, job: Claim, step: str, scope: str, names: Sequence[str], timeout: float | None
-) -> Answer | Suspension:
-    """The answer is the event, or null. `timeout` counts only when the wait is first reached."""
-    topics = [digest(scope, name) for name in names]
-    with db.transaction():
-        reached = waits.find(db, job, step, "event")
-        # The time is read before the events, so that one committed by the deadline is seen.
-        now = transitions.now()
-        is_first_time = not reached
-        if not reached:
-            deadline = None if timeout is None else now + timedelta(seconds=timeout)
-            shown = {"scope": scope, "event_names": serialization.dumps(names)}
-            reached = waits.begin(db, job, step, "event", Reached(now, deadline), **shown)
-        since = max(_EPOCH, reached.started_at - timedelta(seconds=conf.settings().keep_events))
-
-        event = _oldest(db, job, topics, since)
-        if event and (not reached.deadline or event[0] <= reached.deadline):
-            return _take(db, job, step, *event)
-        if reached.deadline and reached.deadline <= now:
-            return waits.answer(db, job, step, serialization.dumps(None))
-        if not is_first_time:
-            # New code may wait for other names, and the admin offers to emit those stored here.
-            stored = models.Wait.objects.filter(job_id=job.id, name=step)
-            stored.update(scope=scope, event_names=list(names))
-        return EventWait(step, reached.deadline, topics, since)
-
-
-def _oldest(db: Database, job: Claim, topics: list[str], since: datetime) -> tuple[Any, ...] | None:
-    """The time, id, name and value of the oldest event that the job has not taken."""
-    # One topic at a time, since the index gives each in order and a list would need a sort.
-    found = [row for topic in topics for row in db.rows(_OLDEST, topic, since, job.id)]
-    return min(((db.moment(at), *rest) for at, *rest in found), default=None)
-
-
-def _take(
-    db: Database, job: Claim, step: str, at: datetime, event_id: int, name: str, value: str | None
-) -> Answer:
-    sql = "UPDATE moul_wait SET event_id = ? WHERE job_id = ? AND name = ?"
-    db.execute(sql, event_id, job.id, step)
-    event = {"name": name, "value": serialization.loads(value or "null"), "at": at.isoformat()}
-    return waits.answer(db, job, step, serialization.dumps(event))
+def is_stored(scope: str, name: str, given_id: str) -> bool:
+    same = models.Event.objects.filter(
+        topic=digest(scope, name), unique_key=digest(scope, given_id)
+    )
+    return same.exists()
 
 
 # Putting aside and waking, on a node's own thread
 
 
-class EventWait(Suspension):
-    deadline: datetime | None
-    topics: list[str]
-    since: datetime  # Earlier events do not count.
-
-    def put_aside(self, now: datetime) -> Change:
-        waiting = {"state": "waiting", "scheduled_at": now, "run_when": None}
-        return waits.waiting_in("event", self.step) | waiting
+class EventWait(Wait):
+    kind = "event"
+    subscriptions: list[Subscription]
 
     @classmethod
-    def arrange_wake_ups(cls, db: Database, by_job: dict[str, Self]) -> None:
-        _unsubscribe(db, by_job)  # A job that was cancelled while it waited still has some.
-        rows = [
-            (job_id, topic, db.adapt(wait.since), db.adapt(wait.deadline))
-            for job_id, wait in by_job.items()
-            for topic in wait.topics
-        ]
-        db.insert("moul_subscription", ("job_id", "topic", "since", "deadline"), rows)
-        transitions.recheck(db, "waiter", by_job)
-        for job_id, wait in by_job.items():
-            if wait.deadline:
-                transitions.recheck(db, "waiter", [job_id], wait.deadline)
+    def record(cls, db: Database, by_job: dict[str, Self]) -> None:
+        super().record(db, by_job)
+        again = {job_id: wait.entry for job_id, wait in by_job.items() if not wait.is_new}
+        unsubscribe(db, again)
+        # New code may wait for other names, and the admin offers to emit those that are stored.
+        for job_id, row in journal.open_waits(db, again, "event").items():
+            entry = again[job_id]
+            db.update([row], table="moul_step", scope=entry.scope, event_names=entry.event_names)
+        subscriptions = [each for wait in by_job.values() for each in wait.subscriptions]
+        rows = [[db.adapt(value) for value in each] for each in subscriptions]
+        db.insert("moul_subscription", Subscription._fields, rows)
+        times = [(id, at) for id, wait in by_job.items() for at in {None, wait.entry.deadline}]
+        transitions.store_rechecks(db, [("waiter", job_id, at) for job_id, at in times])
 
 
 def recheck(db: Database, subjects: Subjects, workers: Workers) -> None:
-    if subjects["topic"]:
-        _deliver(db, subjects["topic"])
-    if subjects["waiter"]:
-        _check_waiters(db, subjects["waiter"])
-
-
-def _deliver(db: Database, topics: set[str]) -> None:
-    """Wake a chunk of the jobs for which these topics have an event."""
-    source = f"{_TO_TOPICS} AND {_HAS_EVENT} LIMIT ?"
-    found = db.many_rows("job_id", source, list(topics), CHUNK)
-    locked = _wake(db, {job_id for (job_id,) in found})
-    if len(found) == CHUNK:
-        come_back = transitions.recheck if locked else transitions.recheck_soon
+    """Answer the waits that have an event, or have reached their deadline."""
+    topics, waiters = subjects["topic"], subjects["waiter"]
+    has_event = f"{inbox.NEXT_EVENT} IS NOT NULL"
+    ready: list[Any] = []
+    if topics:
+        ready += db.many_rows(
+            "job_id", f"{_TO_TOPICS} AND {has_event} LIMIT ?", list(topics), CHUNK
+        )
+    has_more = len(ready) == CHUNK
+    if waiters:
+        source = f"{_OF_JOBS} AND (deadline <= ? OR {has_event})"
+        ready += db.many_rows("job_id", source, list(waiters), transitions.now())
+    if not ready:
+        return
+    rows, _ = transitions.lock_or_come_back(db, "waiter", {job_id for (job_id,) in ready})
+    _answer(db, rows)
+    if has_more:
+        come_back = transitions.recheck if rows else transitions.recheck_soon
         come_back(db, "topic", topics)
 
 
-def _check_waiters(db: Database, ids: set[str]) -> None:
-    """Wake those of these jobs that have an event or have reached their deadline."""
-    source = f"{_OF_JOBS} AND (deadline <= ? OR {_HAS_EVENT})"
-    found = db.many_rows("job_id", source, list(ids), transitions.now())
-    _wake(db, {job_id for (job_id,) in found})
-
-
-def _wake(db: Database, ids: set[str]) -> list[Row]:
-    """Returns the jobs that could be locked. The others get a recheck of their own."""
-    if not ids:
-        return []
-    rows, busy = transitions.lock_or_come_back(db, "waiter", ids)
-    _unsubscribe(db, ids - busy)
+def _answer(db: Database, rows: list[Row]) -> None:
+    """Another node may have answered these jobs before we locked them, so we look afresh."""
+    waiting = {row.id: row for row in rows if (row.state, row.waits_for) == ("waiting", "event")}
+    # The time is read before the events, so that one committed by the deadline is seen.
     now = transitions.now()
-    waiting = [row for row in rows if row.state == "waiting" and row.waits_for == "event"]
-    transitions.move(db, [(row, {"state": "available", "scheduled_at": now}) for row in waiting])
-    return rows
+    columns = f"job_id, deadline, {inbox.NEXT_EVENT}"
+    found = db.many_rows(columns, _OF_JOBS, list(waiting)) if waiting else []
+    events = inbox.read(db, {event_id for *_, event_id in found if event_id})
+
+    timed_out = [job_id for job_id, deadline, _ in found if deadline and db.moment(deadline) <= now]
+    answers: dict[str, dict[str, Any]] = {job_id: {} for job_id in timed_out}
+    offers = [(events[event_id], job_id) for job_id, _, event_id in found if event_id in events]
+    for event, job_id in sorted(offers, reverse=True):  # The oldest is written last.
+        answers[job_id] = {"value": event.as_answer, "event_id": event.id}
+
+    open_waits = journal.open_waits(db, answers, "event")
+    journal.answer(db, {row: answers[job_id] for job_id, row in open_waits.items()})
+    woken = {"state": "available", "scheduled_at": now}
+    transitions.move(db, [(waiting[job_id], woken) for job_id in answers])
+    # A job that was cancelled or woken in its wait subscribes again if it comes back to it.
+    unsubscribe(db, [row.id for row in rows if row.id in answers or row.id not in waiting])
 
 
-def _unsubscribe(db: Database, ids: Collection[str]) -> None:
+def unsubscribe(db: Database, ids: Collection[str]) -> None:
     """Only the holder of a job's lock changes its subscriptions, so this never has to wait."""
-    found = db.many_rows("id", _OF_JOBS, list(ids))
+    found = db.many_rows("id, job_id, deadline", _OF_JOBS, list(ids)) if ids else []
     if found:
-        db.delete("moul_subscription", [subscription for (subscription,) in found])
-
-
-# Pruning
-
-
-def prune(db: Database, now: datetime) -> int:
-    """Delete a chunk of the events that have been kept long enough, and count them."""
-    before = now - timedelta(seconds=conf.settings().keep_events)
-    # Ids rise with time, which spares the table an index.
-    oldest = db.rows("SELECT id, emitted_at FROM moul_event ORDER BY id LIMIT ?", CHUNK)
-    expired = [event_id for event_id, at in oldest if db.moment(at) < before]
-    if expired:
-        db.yield_write_lock()
-        with db.transaction():
-            db.delete("moul_event", expired)
-    return len(expired)
+        db.delete("moul_subscription", [subscription for subscription, *_ in found])
+    if deadlines := {job_id: db.moment(at) for _, job_id, at in found if at}:
+        which = "kind = 'waiter' AND due_at @in_list AND subject @in_list"
+        times = [db.adapt(at) for at in set(deadlines.values())]
+        db.take("moul_recheck", "kind", which, times, list(deadlines))

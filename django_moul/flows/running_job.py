@@ -1,78 +1,104 @@
 """The steps and waits that make a job a flow."""
 
 import asyncio
-import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from contextlib import nullcontext
 from datetime import datetime, timedelta
-from typing import Any, Literal, ParamSpec, TypeVar, overload
+from functools import partial
+from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, overload
 
-from asgiref.sync import iscoroutinefunction, sync_to_async
-from django.db import connections
+from asgiref.sync import iscoroutinefunction
+from django.utils.functional import cached_property
 
 from django_moul import serialization, validation
 from django_moul.core import transitions
 from django_moul.core.outcomes import Suspension
-from django_moul.db import Database, database
-from django_moul.exceptions import InvalidJob, JobCancelled, JobInterrupted, Suspended
-from django_moul.flows import children, events, waits
-from django_moul.flows.child_results import Children, check_child, check_children, wait_for_children
+from django_moul.db import database
+from django_moul.exceptions import ChildFailed, InvalidJob
+from django_moul.flows import child_results, events, failures, journal, undo, values
+from django_moul.flows.child_results import Children, check_prepared
+from django_moul.flows.children import ChildrenWait
 from django_moul.flows.emitting import Event, check_names
-from django_moul.flows.step_log import StepLog, codec_of, transaction_depth
+from django_moul.flows.inbox import Inbox
+from django_moul.flows.journal import Entry, Kind
+from django_moul.flows.replay import Replay
+from django_moul.flows.runs import Restart
 from django_moul.flows.step_writer import StepWriter
+from django_moul.flows.steps import Step, on_thread
+from django_moul.flows.storing import Storage
+from django_moul.flows.tasks import Tasks
+from django_moul.flows.waits import Sleep, Wait
+from django_moul.jobs import after_default, registry
 from django_moul.jobs.context import PlainJob
+from django_moul.jobs.enqueue import enqueue_one
 from django_moul.jobs.insert import Prepared
-from django_moul.jobs.layers import current_scope
+from django_moul.jobs.layers import current_scope, is_on_event_loop
 from django_moul.masking import Masker
 from django_moul.options import Duration
-from django_moul.serialization import Codec
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 When = Literal["completed", "finished"]
+Until = Duration | datetime  # How long, or until when.
 
-_WAIT_CHECKS = {
-    "until": validation.moment,
-    "duration": validation.duration,
-    "names": check_names,
-    "timeout": validation.duration,
-    "when": validation.text("completed|finished", "completed or finished"),
-}
+POLL_SECONDS = 0.005  # Between looks at the steps that outlast their handler.
+
+_WHEN = validation.text("completed|finished", "completed or finished")
 
 
 class RunningJob(PlainJob):
     """One attempt at a job, as `current_job()` returns it."""
 
-    suspension: Suspension | None = None  # Once set, the job waits, whatever the handler does next.
     # The `transaction_depths` before the attempt began. Only drain() starts one in a transaction.
     outer_depths: Mapping[str, int] = {}
-    takes_models = False
     step_writer: StepWriter | None = None
-    _step_log: StepLog | None = None
+    handler_task_id = 0  # Holding an async handler's task itself would make a cycle.
+    takes_models = False
+    is_flow = False  # It has used its journal.
+    _replay: Replay
+
+    @property
+    def replay(self) -> Replay:
+        if not self.is_flow:
+            replay = Replay(self, Storage(self, self.step_writer, self.outer_depths))
+            # setdefault is atomic, and two of the handler's threads may both be here.
+            vars(self).setdefault("_replay", replay)
+            self.is_flow = True
+        return self._replay
+
+    @cached_property
+    def _tasks(self) -> Tasks:
+        return Tasks(self.handler_task_id)
+
+    @cached_property
+    def _inbox(self) -> Inbox:
+        return Inbox(self.id, has_restarted=self.run_id != self.id)
+
+    @property
+    def run_id(self) -> str:
+        """The job's id, until it restarts or is retried from a step. It is new after each."""
+        return self.claim.run_id or self.id
 
     @property
     def masker(self) -> Masker:
         """It also knows the secrets in the steps' values so far."""
         masker = super().masker
-        if self._step_log:
-            for name, value in self._step_log.take_seen():
+        if self.is_flow:
+            for name, value in self.replay.take_seen():
                 masker.add_step(name, serialization.loads(value))
         return masker
 
     # Steps
 
     def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call a function, unless an earlier attempt has: then return what it returned."""
+        """Call a function, unless an earlier run has: then end as it did."""
         if iscoroutinefunction(function):
-            raise InvalidJob(f"The function of step {name!r} is async; use astep.", "step")
-        _check_callable(name, function)
-        _check_not_on_loop(name)
-        codec = codec_of(function)
-        stored = self._begin_step(name)
-        if stored is None:
-            with self._steps.running(name):
-                stored = self._store(name, codec, function(*args, **kwargs))
-        return codec.decode(stored)  # type: ignore[no-any-return]
+            self.replay.refuse(f"The function of step {name!r} is async; use astep.")
+        step = self._step(name, function)
+        self._check_not_on_loop(name)
+        return step.take(partial(function, *args, **kwargs))  # type: ignore[no-any-return]
 
     @overload
     async def astep(
@@ -83,194 +109,288 @@ class RunningJob(PlainJob):
         self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
     async def astep(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _check_callable(name, function)
-        codec = codec_of(function)
-        stored = await sync_to_async(self._begin_step)(name)
-        if stored is None:
-            with self._steps.running(name):
-                call = function if iscoroutinefunction(function) else sync_to_async(function)
-                value = await call(*args, **kwargs)
-                if inspect.isawaitable(value):
-                    value = await value
-                stored = await sync_to_async(self._store)(name, codec, value)
-        return codec.decode(stored)
+        step = self._step(name, function)
+        call = partial(function, *args, **kwargs)
+        return await step.atake(self._tasks, call, iscoroutinefunction(function))
 
-    @property
-    def _steps(self) -> StepLog:
-        if self._step_log is None:
-            self._step_log = StepLog(self.claim, self.step_writer)
-        return self._step_log
+    def _step(self, name: str, function: Callable[..., Any]) -> Step:
+        if not callable(function):
+            self.replay.refuse(
+                f"Step {name!r} needs a function, not {function!r:.100}. Pass the function and "
+                "then its arguments, without calling it."
+            )
+        return Step(self.replay, name, values.codec_of(function))
 
-    def _begin(self, name: str) -> str | None:
-        """Return the step's stored value, or None if the step is now to be taken."""
-        self._stay_suspended()
-        stored = self._steps.use(name)
-        if stored is None and self.cancelled:
-            self._steps.release(name)
-            raise JobInterrupted(f"Step {name!r} did not begin: the attempt was told to stop.")
-        return stored
+    def enqueue(self, name: str, job: Prepared) -> str:
+        """Enqueue a job exactly once, and return its id. It is not a child, and is not awaited."""
+        self._check_not_on_loop(name)
+        job = self._refusing(check_prepared, job)
 
-    def _begin_step(self, name: str) -> str | None:
-        stored = self._begin(name)
-        if stored is None:
-            # Another task's wait may be next on this thread, before the event loop has called the
-            # function. If it suspended the job, the step would run, not be stored, and run again.
-            self._steps.unfinished.add(name)
-        return stored
+        def enqueue() -> str:
+            return str(enqueue_one(job).id)
 
-    def _store(self, name: str, codec: Codec, value: object) -> str:
-        try:
-            stored = codec.encode(value).decode()
-        except ValueError as error:
-            raise InvalidJob(f"The value of step {name!r} {error}.", "step") from None
-        self.saw_cancel |= self._steps.store(name, stored)
-        return stored
+        db = database()
+        step = Step(self.replay, name, serialization.PLAIN, "enqueue")
+        # The job and its entry commit together, now or when the default database has.
+        is_new = not (self.replay.has_entry(name) or after_default.must_wait(db))
+        with db.transaction() if is_new else nullcontext():
+            return step.take(enqueue)  # type: ignore[no-any-return]
 
-    # Waits. Each is a step, and ends the attempt if it cannot answer yet.
-
-    def sleep(self, name: str, until: Duration | datetime) -> None:
-        """Sleep for a duration, counted from when the job first gets here, or until a time."""
-        if isinstance(until, datetime):
-            deadline = _checked("until", until)
+    def undo(self, name: str, job: Prepared) -> None:
+        """Store a job that runs if this one is discarded. Undos run in turn, newest first."""
+        self._check_not_on_loop(name)
+        replay = self.replay
+        prepared = self._refusing(lambda: undo.encode(check_prepared(job)))
+        if entry := replay.recall(name, "undo"):
+            replay.answer(entry, lambda entry: None)
         else:
-            deadline = transitions.now() + timedelta(seconds=_checked("duration", until))
-        self._wait(name, waits.sleep, deadline, may_share=True)
+            replay.begin(name, "undo")
+            entry = replay.new(name, "undo", prepared=prepared)
+            replay.store(entry, lambda db: db.update([self.id], watched=True))
 
+    async def aenqueue(self, name: str, job: Prepared) -> str:
+        return await on_thread(self.enqueue, name, job)
+
+    async def aundo(self, name: str, job: Prepared) -> None:
+        await on_thread(self.undo, name, job)
+
+    # These two make no query, so async code calls them as they are.
+
+    def patched(self, name: str) -> bool:
+        """False in the part of its life that this job lived before the change, and true after."""
+        return self.replay.patched(name)
+
+    def restart(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+        """End the attempt, and start this job afresh with these arguments and an empty journal."""
+        self.replay.check_can_stop("restart", "restart")
+        self.replay.begin("restart", "restart")
+        job = self._refusing(partial(registry.get(self.worker).prepare, *args, **kwargs))
+        self.replay.suspend(Restart("restart", self.id, job.args))
+
+    # Waits. Each ends the attempt if it cannot answer yet.
+
+    def sleep(self, name: str, until: Until) -> None:
+        """Sleep for a duration, counted from when the job first gets here, or until a time."""
+
+        def decide(entry: Entry, is_new: bool) -> Wait | None:
+            if is_new:
+                entry.deadline = _deadline("duration", until, entry)
+            if entry.deadline and entry.deadline <= transitions.now():
+                return None
+            return Sleep(name, entry, self._to_record(entry, is_new))
+
+        self._wait(name, "sleep", decide, lambda entry: None)
+
+    @overload
+    def wait_for(self, step: str, names: str | Iterable[str], timeout: None = None) -> Event: ...
+    @overload
     def wait_for(
-        self, step: str, names: str | Iterable[str], timeout: Duration | None = None
+        self, step: str, names: str | Iterable[str], timeout: Until | None
+    ) -> Event | None: ...
+    def wait_for(
+        self, step: str, names: str | Iterable[str], timeout: Until | None = None
     ) -> Event | None:
         """Take the oldest event of these names that the job has not taken. None means timed out."""
-        seconds = None if timeout is None else _checked("timeout", timeout)
-        wanted = _checked("names", names)
-        answer = self._wait(step, events.wait_for, current_scope(), wanted, seconds, may_share=True)
-        return Event.from_json(answer)
 
-    def run(self, name: str, job: Prepared) -> Any:
-        """Enqueue a child, once, and return its result when it has completed."""
+        def decide(entry: Entry, is_new: bool) -> Wait | None:
+            db = database()
+            wanted = _checked("names", check_names, names)
+            entry.scope, entry.event_names = current_scope(), serialization.dumps(wanted)
+            if is_new and timeout is not None:
+                entry.deadline = _deadline("timeout", timeout, entry)
+            topics = [events.digest(entry.scope, name) for name in wanted]
+            subscriptions = [self._inbox.subscribe(db, topic, entry) for topic in topics]
+            if is_new:  # A node answers a wait that is stored.
+                if event := self._inbox.take(db, topics, entry):
+                    entry.value, entry.event_id = event.as_answer, event.id
+                    return None
+                if entry.deadline and entry.started_at and entry.deadline <= entry.started_at:
+                    return None
+            return events.EventWait(step, entry, self._to_record(entry, is_new), subscriptions)
 
-        def result(total: int) -> object:
-            return children.entries(database(), self.claim, name, range(1))[0].result
+        return self._wait(step, "event", decide, lambda entry: Event.from_json(entry.value))
 
-        answer = self._wait(name, wait_for_children, [check_child(job)], "completed", result)
-        return serialization.loads(answer)
+    @overload
+    def run(
+        self, name: str, job: Prepared[Coroutine[Any, Any, T]], when: When = "completed"
+    ) -> T: ...
+    @overload
+    def run(self, name: str, job: Prepared[T], when: When = "completed") -> T: ...
+    def run(self, name: str, job: Prepared, when: When = "completed") -> Any:
+        """Enqueue a child, once, and return its result. Raises ChildFailed if it has none."""
+        decide = partial(self._decide_on_children, [job], when)
+        result = self._wait(
+            name, "children", decide, lambda entry: child_results.only_result(entry, job)
+        )
+        if isinstance(result, ChildFailed):
+            raise result
+        return result
 
     def run_many(self, name: str, jobs: Iterable[Prepared], when: When = "completed") -> Children:
-        """Enqueue children, once, and return the id, state and result of each, in order."""
-        when = _checked("when", when)
-        answer = self._wait(name, wait_for_children, check_children(jobs), when, int)
-        return Children(self.claim, name, serialization.loads(answer))
+        """Enqueue children, once, and return the id, state, result and error of each, in order."""
+        decide = partial(self._decide_on_children, jobs, when)
+        return self._wait(name, "children", decide, partial(Children, self.replay))
 
-    async def asleep(self, name: str, until: Duration | datetime) -> None:
-        await sync_to_async(self.sleep)(name, until)
+    def _decide_on_children(
+        self, jobs: Iterable[Prepared], when: When, entry: Entry, is_new: bool
+    ) -> Wait | None:
+        entry.run_when = _checked("when", _WHEN, when)
+        if is_new:
+            return child_results.start(self.replay, entry, jobs)
+        return ChildrenWait(entry.name, entry, self._to_record(entry, is_new), [])
 
+    async def asleep(self, name: str, until: Until) -> None:
+        await self._await("sleep", name, partial(self.sleep, name, until))
+
+    @overload
     async def await_for(
-        self, step: str, names: str | Iterable[str], timeout: Duration | None = None
+        self, step: str, names: str | Iterable[str], timeout: None = None
+    ) -> Event: ...
+    @overload
+    async def await_for(
+        self, step: str, names: str | Iterable[str], timeout: Until | None
+    ) -> Event | None: ...
+    async def await_for(
+        self, step: str, names: str | Iterable[str], timeout: Until | None = None
     ) -> Event | None:
-        return await sync_to_async(self.wait_for)(step, names, timeout)
+        return await self._await("event", step, lambda: self.wait_for(step, names, timeout))
 
-    async def arun(self, name: str, job: Prepared) -> Any:
-        return await sync_to_async(self.run)(name, job)
+    @overload
+    async def arun(
+        self, name: str, job: Prepared[Coroutine[Any, Any, T]], when: When = "completed"
+    ) -> T: ...
+    @overload
+    async def arun(self, name: str, job: Prepared[T], when: When = "completed") -> T: ...
+    async def arun(self, name: str, job: Prepared, when: When = "completed") -> Any:
+        return await self._await("children", name, lambda: self.run(name, job, when))
 
     async def arun_many(
         self, name: str, jobs: Iterable[Prepared], when: When = "completed"
     ) -> Children:
-        entries = await sync_to_async(self.run_many)(name, jobs, when)
+        entries = await self._await("children", name, partial(self.run_many, name, jobs, when))
         await anext(aiter(entries), None)  # Reads the first page, so that a plain loop can use it.
         return entries
 
     def _wait(
         self,
         name: str,
-        decide: Callable[..., str | Suspension],
-        *args: Any,
-        may_share: bool = False,
-    ) -> str:
-        def decide_on(db: Database) -> str | Suspension:
-            return decide(db, self.claim, name, *args)
-
-        self._stay_suspended()
-        _check_not_on_loop(name)
-        self._check_can_wait(name)
-        stored = self._begin(name)
-        if stored is not None:
-            return stored
+        kind: Kind,
+        decide: Callable[[Entry, bool], Wait | None],
+        read: Callable[[Entry], T],
+    ) -> T:
+        """`decide` is told whether the wait is new. None means that it has answered it."""
+        replay = self.replay
+        self._check_not_on_loop(name)
+        replay.check_can_stop(name)
+        if self.takes_models:
+            replay.refuse(
+                f"Step {name!r} cannot wait in a handler that takes model instances, since a row "
+                "may change between its runs. Take the primary key, and read the row in a step."
+            )
+        stored = replay.recall(name, kind)
+        if stored and replay.is_over(stored):
+            return replay.answer(stored, read)
+        if not stored:
+            replay.begin(name, kind)
+        entry = stored or replay.new(name, kind)
         try:
-            answer = (
-                self._steps.decide_with_others(decide_on) if may_share else decide_on(database())
-            )
-        except BaseException as error:
-            self._steps.release(name)
-            self.saw_cancel |= isinstance(error, JobCancelled)
+            wait = self._refusing(decide, entry, not stored)
+        except (
+            Exception
+        ) as error:  # As from a generator of children. The handler may go on from it.
+            replay.note_raised(name, error)
             raise
-        if isinstance(answer, Suspension):
-            self.suspension = answer
-            raise Suspended(name)
-        return self._steps.see(name, answer)
-
-    def _stay_suspended(self) -> None:
-        """The handler has swallowed its suspension, or is in a `finally` block."""
-        if self.suspension:
-            raise Suspended(self.suspension.step)
-
-    def _check_can_wait(self, name: str) -> None:
-        if self._steps.unfinished:
-            why = (
-                f"while step {min(self._steps.unfinished)!r} is running, which would then start "
-                "again. Wait in the handler itself, between steps"
+        if wait:
+            replay.suspend(wait)
+        if not stored:
+            entry.finished_at = transitions.now()
+            has_counted = self.attempt != 1 or self.claim.expires
+            replay.store(
+                entry,
+                partial(journal.count_attempts_afresh, job=self.claim) if has_counted else None,
             )
-        elif self._steps.failed:
-            why = (
-                f"after the failure of step {min(self._steps.failed)!r} was caught, since the next "
-                "attempt might take another branch. Catch it inside the step, and return a value"
+        return replay.answer(entry, read)
+
+    def _to_record(self, wait: Entry, is_new: bool) -> list[Entry]:
+        return [*self.replay.take_all_unstored(), wait] if is_new else []
+
+    async def _await(self, kind: Kind, name: str, wait: Callable[[], T]) -> T:
+        """A job is in one wait at a time. Children that run in turn only take longer."""
+        tasks = self._tasks
+        if tasks.waits and {kind, *tasks.waits} != {"children"}:
+            self.replay.refuse(
+                f"Step {name!r} cannot wait beside another wait. To wait for the first of several "
+                "things, give wait_for several names and a timeout."
             )
-        elif self.takes_models:
-            why = (
-                "in a handler that takes model instances, since a row may change between its runs. "
-                "Take the primary key, and read the row in a step"
+        tasks.waits.append(kind)
+        try:
+            async with tasks.one_wait:
+                return await on_thread(wait)
+        finally:
+            tasks.waits.remove(kind)
+
+    def _refusing(self, function: Callable[..., T], *args: Any) -> T:
+        try:
+            return function(*args)
+        except InvalidJob as error:
+            self.replay.refuse(error)
+
+    def _check_not_on_loop(self, step: str) -> None:
+        if is_on_event_loop():
+            self.replay.refuse(
+                f"Step {step!r} would block the event loop. In an async handler, await astep, "
+                "asleep, await_for, arun, arun_many, aenqueue or aundo."
             )
-        elif self._is_in_transaction():
-            why = (
-                "inside a transaction or an atomic=True job, whose writes would be rolled back. "
-                "Put the transaction in a step or a child"
-            )
-        else:
-            return
-        raise InvalidJob(f"Step {name!r} cannot wait {why}.", "step")
 
-    def _is_in_transaction(self) -> bool:
-        depths = transaction_depths()
-        return any(depths[alias] > self.outer_depths.get(alias, 0) for alias in depths)
+    # For the engine, once the handler has ended. `error` is what it raised.
+
+    @property
+    def suspension(self) -> Suspension | None:
+        return self.replay.suspension if self.is_flow else None
+
+    def wind_up(self, error: BaseException | None) -> None:
+        """Let the steps that are running finish. Raises if the attempt must end in another way."""
+        self.replay.has_ended = True
+        while self.replay.running and not self.is_stopping:
+            time.sleep(POLL_SECONDS)
+        if failure := self._conclude(error):
+            self.replay.forget(failure)
+
+    async def awind_up(self, error: BaseException | None) -> None:
+        self.replay.has_ended = True
+        while self.replay.running and not self.is_stopping:
+            await asyncio.sleep(POLL_SECONDS)
+        if failure := self._conclude(error):
+            await on_thread(self.replay.forget, failure)
+
+    def _conclude(self, error: BaseException | None) -> Entry | None:
+        fault = self.replay.fault
+        if fault and fault is not error:
+            raise fault
+        return self.replay.failure_to_forget(error) if error else None
+
+    def is_beyond_retry(self, error: BaseException) -> bool:
+        """Whether every later attempt would end with this exception too."""
+        if not self.is_flow:
+            return False
+        is_answer = any(isinstance(part, ChildFailed) for part in failures.leaves(error))
+        return is_answer or self.replay.is_beyond_retry(error)
 
 
-def transaction_depths() -> dict[str, int]:
-    """How many transactions and savepoints this thread has open, by alias."""
-    in_use = connections.all(initialized_only=True)
-    return {connection.alias: transaction_depth(connection) for connection in in_use}
-
-
-def _check_callable(step: str, function: object) -> None:
-    if not callable(function):
-        raise InvalidJob(
-            f"Step {step!r} needs a function, not {function!r:.100}. Pass the function and then "
-            "its arguments, without calling it.",
-            "step",
-        )
-
-
-def _check_not_on_loop(step: str) -> None:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return
-    raise InvalidJob(
-        f"Step {step!r} would block the event loop. In an async handler, await astep, asleep, "
-        "await_for, arun or arun_many.",
-        "step",
+def _deadline(name: str, limit: Until, wait: Entry) -> datetime:
+    """A negative duration is none, so that `due - now()` works."""
+    assert wait.started_at
+    if isinstance(limit, datetime):
+        return _checked("until" if name == "duration" else name, validation.moment, limit)
+    seconds = limit.total_seconds() if isinstance(limit, timedelta) else limit
+    is_negative = isinstance(seconds, int | float) and seconds < 0
+    return wait.started_at + timedelta(
+        seconds=0 if is_negative else _checked(name, validation.duration, limit)
     )
 
 
-def _checked(name: str, value: object) -> Any:
+def _checked(name: str, check: Callable[[Any], T], value: object) -> T:
     try:
-        return _WAIT_CHECKS[name](value)
+        return check(value)
     except ValueError as error:
         raise InvalidJob(f"{name} {error}, not {value!r:.100}.", name) from None

@@ -1,11 +1,10 @@
 """One thread that stores the steps of all of a node's jobs, so that they share each commit.
 
-A handler's thread hands its step over and blocks until the commit, which is as durable as one of
+A handler's thread hands its entries over and blocks until the commit, which is as durable as one of
 its own. Nothing waits for a chunk to fill: whatever arrives during one commit goes in the next.
-On SQLite it decides sleeps and waits for events too, since one event may wake thousands of jobs.
 
 The writer never waits for a row and never reports an error. If anything is unusual it declines the
-chunk, and each handler's thread stores its step alone, meeting the wait or the error itself.
+chunk, and each handler's thread stores its entries alone, meeting the wait or the error itself.
 """
 
 import os
@@ -15,23 +14,41 @@ from queue import SimpleQueue
 
 from django.db import Error, IntegrityError
 
-from django_moul.core.outcomes import Suspension
+from django_moul import serialization
+from django_moul.core import transitions
+from django_moul.core.outcomes import Claim
 from django_moul.db import Database, database, dedicated
-from django_moul.exceptions import ClaimLost, InvalidJob, JobCancelled
-from django_moul.flows import steps, waits
+from django_moul.flows.journal import Entry
 
 IDLE_SECONDS = 1  # After this long without a step, the connection is closed.
 MAX_CHUNK = 200
 LONGEST_VALUE = 2**16  # Characters. A longer one would hold up the others.
 
+# One statement stores the steps of many jobs, and so needs no transaction around it. Its parameters
+# are the time, and a JSON array with an array for each step. A job that is lost, cancelled or
+# locked gives a null id, which fails the whole statement. MySQL has none: outside its strict mode
+# it would store such a row, and it shares commits by itself.
+_INSERT = "INSERT INTO moul_step (finished_at, job_id, position, name, kind, value, types)"
+_INSERT_TOGETHER = {
+    "sqlite": f"""{_INSERT} SELECT ?,
+        (SELECT id FROM @by_id(moul_job) WHERE id = json_extract(step.value, '$[0]')
+            AND claim = json_extract(step.value, '$[1]') AND cancelled_at IS NULL),
+        {", ".join(f"json_extract(step.value, '$[{index}]')" for index in range(2, 7))}
+        FROM json_each(?) AS step""",
+    "postgresql": f"""{_INSERT} SELECT CAST(? AS timestamptz),
+        (SELECT id FROM moul_job WHERE id = step->>0
+            AND claim = CAST(step->>1 AS bigint) AND cancelled_at IS NULL @skip_locked),
+        CAST(step->>2 AS bigint), step->>3, step->>4, step->>5, step->>6
+        FROM jsonb_array_elements(CAST(? AS jsonb)) AS step""",
+}
+
 
 class _Request:
-    __slots__ = ("decision", "done", "is_stored", "work")
+    __slots__ = ("done", "is_stored", "steps")
 
-    def __init__(self, work: steps.NewStep | waits.Decider) -> None:
-        self.work = work
-        self.is_stored = False  # For a step.
-        self.decision: waits.Answer | Suspension | None = None  # For a wait.
+    def __init__(self, steps: list[tuple[Claim, Entry]]) -> None:
+        self.steps = steps
+        self.is_stored = False
         self.done = threading.Lock()  # Held until it has been dealt with. An Event is far slower.
         self.done.acquire()
 
@@ -43,21 +60,15 @@ class StepWriter:
         self._is_possible = True
         threading.Thread(target=self._serve, name="moul-steps", daemon=True).start()
 
-    def store(self, step: steps.NewStep) -> bool:
-        """Call this from any thread. False means that the step is declined."""
-        return len(step.value) <= LONGEST_VALUE and self._hand_over(step).is_stored
-
-    def decide(self, wait: waits.Decider) -> waits.Answer | Suspension | None:
-        """Call this from any thread. None means that the wait is declined."""
-        return self._hand_over(wait).decision
-
-    def _hand_over(self, work: steps.NewStep | waits.Decider) -> _Request:
-        request = _Request(work)
+    def store(self, job: Claim, entries: list[Entry]) -> bool:
+        """Call this from any thread. False means that the entries are declined."""
         # A handler's forked child has no copy of our thread.
-        if self._is_possible and os.getpid() == self._pid:
-            self._requests.put(request)
-            request.done.acquire()
-        return request
+        if not (self._is_possible and os.getpid() == self._pid and all(map(_is_usual, entries))):
+            return False
+        request = _Request([(job, entry) for entry in entries])
+        self._requests.put(request)
+        request.done.acquire()
+        return request.is_stored
 
     def _serve(self) -> None:
         while True:
@@ -69,14 +80,14 @@ class StepWriter:
     def _serve_on_one_connection(self, chunk: list[_Request]) -> None:
         db = _connect()
         try:
-            self._is_possible = steps.can_record_together(db)
+            self._is_possible = _can_store_together(db)
             while self._is_possible:
                 more = min(self._requests.qsize(), MAX_CHUNK)
                 chunk += [self._requests.get() for _ in range(more)]
                 with suppress(IntegrityError):
-                    _store_steps(db, chunk)
-                with suppress(ClaimLost, InvalidJob, JobCancelled):
-                    _decide_waits(db, chunk)
+                    store_together(db, [step for request in chunk for step in request.steps])
+                    for request in chunk:
+                        request.is_stored = True
                 _release(chunk)
                 chunk.append(self._requests.get(timeout=IDLE_SECONDS))
         finally:
@@ -84,23 +95,24 @@ class StepWriter:
                 db.connection.close()
 
 
-def _store_steps(db: Database, chunk: list[_Request]) -> None:
-    new = {request: request.work for request in chunk if isinstance(request.work, steps.NewStep)}
-    if new:
-        steps.record_together(db, list(new.values()))
-    for request in new:
-        request.is_stored = True
+def store_together(db: Database, steps: list[tuple[Claim, Entry]]) -> None:
+    """Store all of these, or raise IntegrityError if a job is lost, cancelled or locked."""
+    rows = [
+        (job.id, job.token, entry.position, entry.name, entry.kind, entry.value, entry.types)
+        for job, entry in steps
+    ]
+    db.execute(_INSERT_TOGETHER[db.connection.vendor], transitions.now(), serialization.dumps(rows))
 
 
-def _decide_waits(db: Database, chunk: list[_Request]) -> None:
-    deciders = {request: request.work for request in chunk if callable(request.work)}
-    if not deciders:
-        return
-    with db.transaction():
-        decisions = {request: decide(db) for request, decide in deciders.items()}
-    # No handler may act on a decision that was rolled back.
-    for request, decision in decisions.items():
-        request.decision = decision
+def _is_usual(entry: Entry) -> bool:
+    return entry.kind in ("step", "patch") and len(entry.value) <= LONGEST_VALUE
+
+
+def _can_store_together(db: Database) -> bool:
+    if db.connection.vendor == "sqlite":
+        # In any other mode, a handler that is looping over a query would block the commit.
+        return db.column("PRAGMA journal_mode") == ["wal"]
+    return db.connection.vendor in _INSERT_TOGETHER
 
 
 def _connect() -> Database:

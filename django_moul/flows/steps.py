@@ -1,107 +1,152 @@
-"""Storing and reading the values of a job's steps."""
+"""Taking a step: calling a function once, and storing what came of it."""
 
-from typing import Any, NamedTuple
+import asyncio
+import inspect
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
-from django_moul import serialization
-from django_moul.core import transitions
-from django_moul.core.outcomes import Claim
-from django_moul.core.rules import Request, Rule
-from django_moul.db import CHUNK, Database
-from django_moul.exceptions import ClaimLost
+from asgiref.sync import sync_to_async
 
-# One statement stores the steps of many jobs, and so needs no transaction around it. Its parameters
-# are the time, and a JSON array that has each step's job id, claim, name and value. A job that is
-# lost, cancelled or locked gives a null id, which fails the whole statement. MySQL has none:
-# outside its strict mode it would store such a row, and it shares commits by itself.
-_INSERT = "INSERT INTO moul_step (finished_at, job_id, name, value)"
-_INSERT_TOGETHER = {
-    "sqlite": f"""{_INSERT} SELECT ?,
-        (SELECT id FROM @by_id(moul_job) WHERE id = json_extract(step.value, '$[0]')
-            AND claim = json_extract(step.value, '$[1]') AND cancelled_at IS NULL),
-        json_extract(step.value, '$[2]'), json_extract(step.value, '$[3]')
-        FROM json_each(?) AS step""",
-    "postgresql": f"""{_INSERT} SELECT CAST(? AS timestamptz),
-        (SELECT id FROM moul_job WHERE id = step->>0
-            AND claim = CAST(step->>1 AS bigint) AND cancelled_at IS NULL @skip_locked),
-        step->>2, step->>3
-        FROM jsonb_array_elements(CAST(? AS jsonb)) AS step""",
-}
+from django_moul import runtime
+from django_moul.exceptions import JobInterrupted
+from django_moul.flows import journal, values
+from django_moul.flows.journal import Entry, Kind
+from django_moul.flows.replay import Replay
+from django_moul.flows.tasks import Tasks
+from django_moul.jobs.context import RunningStep
+from django_moul.serialization import Codec
+
+T = TypeVar("T")
 
 
-class NewStep(NamedTuple):
-    job: Claim
-    name: str
-    value: str  # JSON.
+async def on_thread(function: Callable[..., T], *args: Any) -> T:
+    """A thread cannot be cancelled, and what it stores the handler must hear of. So we wait."""
+    return await runtime.protect_from_cancel(partial(sync_to_async(function), *args))
 
 
-# The workers whose handlers have taken steps in this process. No other job pays for `ReadAhead`.
-_workers_with_steps: set[str] = set()
+class Step:
+    def __init__(self, replay: Replay, name: str, codec: Codec, kind: Kind = "step") -> None:
+        self._replay = replay
+        self._name = name
+        self._codec = codec
+        self._kind = kind
+        self._tasks: Tasks | None = None
+        self._task: object = None
+        self._running = RunningStep(name)
 
-_VALUE = "COALESCE(value, 'null')"  # `loaddata` restores JSON's null as SQL's NULL.
-_LONGEST_READ_AHEAD = 2**12  # Characters of one value.
+    def take(self, call: Callable[[], Any]) -> Any:
+        entry = self._replay.recall(self._name, self._kind)
+        if entry is None:
+            with self._under_way():
+                self._begin()
+                entry = self._finish(call)
+        return self._replay.answer(entry, self._read)
+
+    async def atake(self, tasks: Tasks, call: Callable[[], Any], is_async: bool) -> Any:
+        replay = self._replay
+        self._tasks, self._task = tasks, tasks.enter()
+        if tasks.waits:
+            async with tasks.one_wait:  # A wait that was called first may yet end the attempt.
+                pass
+        entry = replay.recall(self._name, self._kind)
+        if entry:
+            await tasks.in_order(entry.position)
+        else:
+            with self._under_way():
+                # Stored answers come first. And a sibling's failure may be about to end it all.
+                if replay.is_replaying or replay.failures_behind(self._name):
+                    await tasks.in_order(math.inf)
+                entry = await self._arun(call, is_async)
+        if entry.value == journal.LEFT_OUT:
+            return await on_thread(replay.answer, entry, self._read)
+        return replay.answer(entry, self._read)
+
+    async def _arun(self, call: Callable[[], Any], is_async: bool) -> Entry:
+        task = runtime.cancellation.current_task()
+        cancels = task.cancelling()
+        try:
+            if is_async:
+                self._replay.begin(self._name, self._kind)
+                if self._replay.failures_behind(self._name, task):
+                    await on_thread(self._replay.go_on, self._name, task)
+                result: Entry | Callable[[], Any] = call
+            else:
+                result = await on_thread(self._run_on_thread, call)
+            if not isinstance(result, Entry):
+                # Values and failures both pass through the job's one thread, so that the handler
+                # gets them in the order of their positions.
+                return await on_thread(self._finish, await self._outcome(result, cancels))
+            if task.cancelling() > cancels and not self._replay.job.is_stopping:
+                raise asyncio.CancelledError  # The handler's own timeout passed meanwhile.
+            return result
+        except asyncio.CancelledError:
+            self._replay.note_cancelled(self._name)
+            raise
+
+    def _run_on_thread(self, call: Callable[[], Any]) -> Entry | Callable[[], Any]:
+        """A function that only looks sync, such as a lambda, leaves its work for the event loop."""
+        self._begin()
+        with self._noting_failure(), self._running:
+            value = call()
+        return (lambda: value) if inspect.isawaitable(value) else self._finish(lambda: value)
+
+    async def _outcome(self, call: Callable[[], Awaitable[Any]], cancels: int) -> Callable[[], Any]:
+        """Await the function, and return one that ends as it did."""
+        try:
+            with self._running:
+                value = await call()
+                if inspect.isawaitable(value):
+                    value = await value
+            if runtime.cancellation.current_task().cancelling() > cancels:
+                raise asyncio.CancelledError  # It swallowed that, so its work may be half done.
+        except asyncio.CancelledError as error:
+            self._replay.note_raised(self._name, error)
+            raise
+        except Exception as error:
+            return partial(_raise, error)
+        return lambda: value
+
+    def _begin(self) -> None:
+        self._replay.begin(self._name, self._kind)
+        self._replay.go_on(self._name, self._task)
+
+    def _finish(self, call: Callable[[], Any]) -> Entry:
+        with self._noting_failure():
+            with self._running:
+                value = call()
+            if self._running.was_told_to_stop or self._replay.job.a_thread_was_told_to_stop:
+                raise JobInterrupted(f"Step {self._name!r} was told to stop, and is not stored.")
+        try:
+            data, types = values.encode(self._codec, value)
+        except ValueError as error:
+            self._replay.refuse(f"The value of step {self._name!r} {error}.")
+        entry = self._replay.new(self._name, self._kind, value=data, types=types)
+        self._replay.store(entry)
+        return entry
+
+    def _read(self, entry: Entry) -> Any:
+        return values.decode(self._codec, entry.value, entry.types)
+
+    @contextmanager
+    def _under_way(self) -> Iterator[None]:
+        self._replay.running.add(self._name)
+        try:
+            yield
+        finally:
+            self._replay.running.discard(self._name)
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            is_beside = self._tasks.beside(error) if self._tasks else None
+            self._replay.note_raised(self._name, error, is_beside)
+            raise
 
 
-def stored(db: Database, job: Claim) -> dict[str, str]:
-    """The values of the job's finished steps, as JSON, by name."""
-    _workers_with_steps.add(job.worker)
-    return dict(db.rows(f"SELECT name, {_VALUE} FROM moul_step WHERE job_id = ?", job.id))
-
-
-class ReadAhead(Rule):
-    """Reads the steps of jobs that are being claimed, which spares each handler a statement."""
-
-    def start(self, request: Request, jobs: list[Claim]) -> list[Claim]:
-        wanted = {job.id: job for job in jobs if job.worker in _workers_with_steps}
-        if wanted:
-            _read_ahead(request.db, wanted)
-        return jobs
-
-
-def _read_ahead(db: Database, wanted: dict[str, Claim]) -> None:
-    """Most jobs have no steps. Any that has many, or long ones, is left to read its own."""
-    value = f"CASE WHEN @length(value) > {_LONGEST_READ_AHEAD} THEN NULL ELSE {_VALUE} END"
-    source = "moul_step WHERE job_id @in_list LIMIT ?"
-    rows = db.many_rows(f"job_id, name, {value}", source, list(wanted), CHUNK)
-    if len(rows) == CHUNK:
-        return
-    found: dict[str, dict[str, Any]] = {job_id: {} for job_id in wanted}
-    for job_id, name, value in rows:
-        found[job_id][name] = value
-    for job_id, values in found.items():
-        if None not in values.values():
-            wanted[job_id].steps = values
-
-
-def record(db: Database, step: NewStep) -> bool:
-    """Store a step in the caller's transaction, and return whether its job has been cancelled."""
-    with db.transaction():
-        row = lock_own(db, step.job, step.name)
-        insert(db, step)
-    return bool(row.cancelled)
-
-
-def can_record_together(db: Database) -> bool:
-    if db.connection.vendor == "sqlite":
-        # In any other mode, a handler that is looping over a query would block the commit.
-        return db.column("PRAGMA journal_mode") == ["wal"]
-    return db.connection.vendor in _INSERT_TOGETHER
-
-
-def record_together(db: Database, new: list[NewStep]) -> None:
-    """Store all of these steps, or raise IntegrityError if a job is lost, cancelled or locked."""
-    rows = serialization.dumps([(job.id, job.token, name, value) for job, name, value in new])
-    db.execute(_INSERT_TOGETHER[db.connection.vendor], transitions.now(), rows)
-
-
-def lock_own(db: Database, job: Claim, step: str) -> transitions.Row:
-    """Lock a job, provided that it is still this attempt's."""
-    rows = transitions.lock(db, [job.id])
-    if [row.claim for row in rows] != [job.token]:
-        raise ClaimLost(f"Step {step!r} was not recorded: {job.id} is no longer ours.")
-    return rows[0]
-
-
-def insert(db: Database, step: NewStep) -> None:
-    """Its job must be locked."""
-    row = (step.job.id, step.name, db.adapt(transitions.now()), step.value)
-    db.insert("moul_step", ("job_id", "name", "finished_at", "value"), [row])
+def _raise(error: BaseException) -> None:
+    raise error

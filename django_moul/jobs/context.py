@@ -22,6 +22,27 @@ if TYPE_CHECKING:
 MAX_PROGRESS_MESSAGE = 500  # Characters.
 
 CURRENT: ContextVar["RunningJob"] = ContextVar("django_moul.job")
+_STEP = ContextVar["RunningStep | None"]("django_moul.step", default=None)
+
+
+class RunningStep:
+    """Entered around the call of a step's function."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.outer = _STEP.get()
+        self.was_told_to_stop = False  # So whatever it returns may be half done.
+
+    def __enter__(self) -> None:
+        _STEP.set(self)
+
+    def __exit__(self, *error: object) -> None:
+        _STEP.set(self.outer)
+
+
+def running_step() -> RunningStep | None:
+    """The step whose function is calling this, if any."""
+    return _STEP.get()
 
 
 def current_job() -> "RunningJob":
@@ -38,6 +59,7 @@ class PlainJob:
     deadline = float("inf")  # This and the next are by time.monotonic().
     interrupted_at = float("inf")
     saw_cancel = False  # Storing a step can show a cancel before the node has noticed it.
+    a_thread_was_told_to_stop = False  # One without our context, so it may belong to any step.
     reported: tuple[float, float | None, str] | None = None
 
     def __init__(self, claim: Claim) -> None:
@@ -67,9 +89,13 @@ class PlainJob:
     def meta(self) -> dict[str, Any]:
         return dict(serialization.loads(self.claim.meta))
 
-    @cached_property
+    @property
     def masker(self) -> Masker:
         """Knows the secrets in the job's arguments."""
+        return self._masker
+
+    @cached_property
+    def _masker(self) -> Masker:
         first, *others = [
             (job.worker, serialization.loads(job.args), serialization.loads(job.meta))
             for job in members([self.claim])
@@ -82,6 +108,18 @@ class PlainJob:
     @property
     def cancelled(self) -> bool:
         """True once the handler should stop: for a cancel, a timeout or a node that is leaving."""
+        if not self.is_stopping:
+            return False
+        self.a_thread_was_told_to_stop |= CURRENT.get(None) is None
+        step = running_step()
+        while step:
+            step.was_told_to_stop = True
+            step = step.outer
+        return True
+
+    @property
+    def is_stopping(self) -> bool:
+        """As `cancelled`, for the engine. To ask this does not keep a step from being stored."""
         now = time.monotonic()
         return self.saw_cancel or now >= self.deadline or now >= self.interrupted_at
 

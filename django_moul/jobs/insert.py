@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from functools import cache
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic
 
 from django.db import IntegrityError, transaction
 from msgspec import Struct
@@ -19,6 +19,15 @@ from django_moul.exceptions import DuplicateJob, InvalidJob
 from django_moul.fields import as_django_time
 from django_moul.options import PLAIN_LANE
 from django_moul.rules import after, unique
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar  # Before Python 3.13, only this one takes a default.
+
+    R_co = TypeVar("R_co", covariant=True, default=Any)
+else:
+    from typing import TypeVar
+
+    R_co = TypeVar("R_co", covariant=True)
 
 _DIGITS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"  # A ULID is written in Crockford's base 32.
 
@@ -74,8 +83,11 @@ class Template(Struct, frozen=True, eq=False, kw_only=True):
         return columns
 
 
-class Prepared(Struct, frozen=True, gc=False):
-    """A job that has been checked and encoded, ready for `enqueue_many`."""
+class Prepared(Struct, Generic[R_co], frozen=True, gc=False):
+    """A job that has been checked and encoded, ready for `enqueue_many`, `run` or `undo`.
+
+    Its type parameter is what its handler returns.
+    """
 
     template: Template
     args: str

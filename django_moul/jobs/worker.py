@@ -176,7 +176,7 @@ class Worker(Generic[P, R]):
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> "models.Job":
         return await sync_to_async(partial(self.enqueue, *args, **kwargs))()
 
-    def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared:
+    def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared[R]:
         """Check and encode a job for `enqueue_many`, without storing it."""
         return self.prepare_named(self.arguments.bind(args, kwargs))
 

@@ -49,6 +49,166 @@ def remove_blank_schedules(apps: Any, schema_editor: Any) -> None:
     schedules.using(schema_editor.connection.alias).filter(worker="").delete()
 
 
+# Waits join steps in one journal.
+
+NameField = django_moul.fields.NameField
+MomentField = django_moul.fields.MomentField
+AnyTextField = django_moul.fields.AnyTextField
+UNNUMBERED = 2**63 - 1
+
+WAIT_COLUMNS = ["kind", "started_at", "deadline", "children", "event_id", "scope", "event_names"]
+LISTED = ", ".join(WAIT_COLUMNS)
+ITS_WAIT = (
+    "FROM moul_wait WHERE moul_wait.job_id = moul_step.job_id AND moul_wait.name = moul_step.name"
+)
+OF_ITS_JOB = "(SELECT {} FROM moul_job WHERE moul_job.id = reached.job_id)"
+IS_LATEST = f"name = COALESCE({OF_ITS_JOB.format('wait_step')}, '')"
+
+COPIED = ", ".join(f"{name} = (SELECT {name} {ITS_WAIT})" for name in WAIT_COLUMNS)
+WITH_NAMES = LISTED.replace("event_names", "COALESCE(event_names, '[]')")
+
+JOIN_WAITS: list[Any] = [
+    f"UPDATE moul_step SET {COPIED} WHERE EXISTS (SELECT 1 {ITS_WAIT})",
+    # A wait with no answer comes last. One that a job left behind, as its code changed, is dropped.
+    f"""INSERT INTO moul_step (job_id, position, name, value, types, run_when, {LISTED})
+    SELECT job_id, 0, name, 'null', '{{}}',
+        COALESCE({OF_ITS_JOB.format("run_when")}, 'completed'), {LISTED}
+    FROM moul_wait AS reached
+    WHERE NOT EXISTS (SELECT 1 FROM moul_step WHERE job_id = reached.job_id AND name = reached.name)
+    AND ({IS_LATEST} OR id = (SELECT MAX(id) FROM moul_wait WHERE job_id = reached.job_id))
+    ORDER BY id""",
+    "UPDATE moul_step SET position = id",
+    # Attempts now count afresh as a wait begins, and only a job that was attempted has a journal.
+    """UPDATE moul_job SET attempt = 0
+    WHERE waits_for IS NOT NULL AND state IN ('scheduled', 'waiting')""",
+    """UPDATE moul_job SET attempted_at = inserted_at
+    WHERE attempted_at IS NULL AND id IN (SELECT job_id FROM moul_step)""",
+]
+PART_WAITS: list[Any] = [
+    f"""INSERT INTO moul_wait (job_id, name, {LISTED})
+    SELECT job_id, name, {WITH_NAMES} FROM moul_step WHERE started_at IS NOT NULL""",
+    "DELETE FROM moul_step WHERE finished_at IS NULL OR kind IN ('failure', 'patch', 'undo')",
+]
+
+
+def new_id() -> tuple[str, Any]:
+    field = models.BigAutoField(
+        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+    )
+    return "id", field
+
+
+JOURNAL_FIELDS: dict[str, dict[str, Any]] = {
+    "job": {
+        "run_id": NameField(max_length=64, null=True, help_text="Set by a restart or a rerun.")
+    },
+    "step": {
+        "position": models.BigIntegerField(
+            default=0, help_text="The order in which the handler got its answers."
+        ),
+        "kind": NameField(max_length=8, default="step", db_default="step"),
+        "error": NameField(
+            max_length=255, null=True, help_text="A failure or a failed child, in a line."
+        ),
+        "started_at": MomentField(null=True),
+        "deadline": MomentField(null=True),
+        "children": models.IntegerField(null=True, help_text="How many it enqueued."),
+        "run_when": NameField(max_length=9, null=True, help_text="What it needs of its children."),
+        "event_id": models.BigIntegerField(null=True, help_text="The event that it took."),
+        "scope": NameField(max_length=190, null=True),
+        "event_names": django_moul.fields.JSONTextField(null=True),
+        "prepared": AnyTextField(null=True, help_text="An undo's job, until that is dropped."),
+        "types": AnyTextField(null=True, help_text="How its value must be read."),
+    },
+    "dependency": {
+        "kept_worker": NameField(max_length=190, null=True),
+        "kept_error": NameField(max_length=255, null=True),
+        "kept_result": AnyTextField(null=True),
+    },
+    "event": {"number": models.BigIntegerField(default=UNNUMBERED, db_default=UNNUMBERED)},
+    "subscription": {"taken_through": models.BigIntegerField(default=0, db_default=0)},
+}
+INTERNAL = {"abstract": False, "default_permissions": (), "base_manager_name": "objects"}
+
+JOURNAL = [
+    *(
+        migrations.AddField(model, name, field, preserve_default=name != "position")
+        for model, fields in JOURNAL_FIELDS.items()
+        for name, field in fields.items()
+    ),
+    migrations.AlterField(
+        "job",
+        "waits_for",
+        NameField(
+            max_length=8, null=True, help_text="What it waits for: sleep, event, children or code."
+        ),
+    ),
+    migrations.AlterField(
+        "step",
+        "finished_at",
+        MomentField(null=True, help_text="Empty while a wait has no stored answer."),
+    ),
+    migrations.RunSQL(JOIN_WAITS, PART_WAITS),
+    migrations.RemoveConstraint("step", "moul_step_once"),
+    migrations.DeleteModel("Wait"),
+    migrations.AddConstraint(
+        "step", models.UniqueConstraint(name="moul_journal", fields=("job", "position"))
+    ),
+    migrations.AddIndex(
+        "step",
+        django_moul.fields.PartialIndex(
+            name="moul_events_taken",
+            only=models.Q(event_id__isnull=False),
+            fields=["job", "event_id"],
+        ),
+    ),
+    migrations.AddIndex(
+        "step",
+        django_moul.fields.PartialIndex(
+            name="moul_waits_by_start",
+            only=models.Q(started_at__isnull=False),
+            fields=["started_at"],
+        ),
+    ),
+    migrations.RemoveConstraint("event", "moul_event_once"),
+    migrations.AddConstraint(
+        "event", models.UniqueConstraint(name="moul_event_once", fields=("unique_key", "topic"))
+    ),
+    migrations.RemoveIndex("event", "moul_events_of"),
+    migrations.AddIndex(
+        "event", models.Index(name="moul_events_of", fields=["topic", "number", "emitted_at", "id"])
+    ),
+    migrations.CreateModel(
+        "PastWait",
+        [new_id(), ("started_at", MomentField()), ("ended_at", MomentField())],
+        INTERNAL | {"db_table": "moul_past_wait"},
+    ),
+    migrations.CreateModel(
+        "Taken",
+        [
+            new_id(),
+            (
+                "job",
+                models.ForeignKey(
+                    "django_moul.job",
+                    models.CASCADE,
+                    related_name="+",
+                    db_index=False,
+                    db_constraint=False,
+                ),
+            ),
+            ("topic", NameField(max_length=32)),
+            ("event_id", models.BigIntegerField(null=True)),
+            ("through", models.BigIntegerField(null=True)),
+        ],
+        INTERNAL | {"db_table": "moul_taken"},
+    ),
+    migrations.AddIndex(
+        "taken", models.Index(name="moul_taken_by", fields=["job", "topic", "event_id"])
+    ),
+]
+
+
 class Migration(migrations.Migration):
     dependencies = [
         ("django_moul", "0002_release_0_2"),
@@ -186,4 +346,5 @@ class Migration(migrations.Migration):
                 ],
             },
         ),
+        *JOURNAL,
     ]

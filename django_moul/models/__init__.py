@@ -17,6 +17,7 @@ __all__ = [
     "MailPiece",
     "Node",
     "Overview",
+    "PastWait",
     "Pause",
     "Progress",
     "RateUse",
@@ -27,8 +28,8 @@ __all__ = [
     "Step",
     "Submission",
     "Subscription",
+    "Taken",
     "Total",
-    "Wait",
     "alias",
 ]
 
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
         LongArguments,
         MailPiece,
         Node,
+        PastWait,
         Pause,
         RateUse,
         Recheck,
@@ -50,8 +52,8 @@ if TYPE_CHECKING:
         Step,
         Submission,
         Subscription,
+        Taken,
         Total,
-        Wait,
     )
     from django_moul.models.job import (
         DeadLetter,

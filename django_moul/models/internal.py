@@ -11,6 +11,7 @@ from django_moul.models.job import Job, Manager, alias
 M = TypeVar("M", bound=models.Model)
 
 KEYS_PER_DELETE = 500  # An old SQLite takes fewer than a thousand parameters.
+UNNUMBERED = 2**63 - 1  # An event with no number comes after all that have one.
 KEEP_DISCARDED_MAIL = timedelta(days=7)  # For this long, a discarded mail can still be retried.
 
 
@@ -69,6 +70,10 @@ class Dependency(Internal):
     # These are set only where the upstream job is a child; see `flows/children.py`.
     step = NameField(max_length=190, null=True, help_text="The wait that enqueued the child.")
     place = models.IntegerField(null=True, help_text="Its place among that wait's children.")
+    # A copy of how the child ended, taken before that could change.
+    kept_worker = NameField(max_length=190, null=True)
+    kept_error = NameField(max_length=255, null=True)
+    kept_result = AnyTextField(null=True)
 
     class Meta(Internal.Meta):
         db_table = "moul_dependency"
@@ -84,18 +89,47 @@ class Dependency(Internal):
 
 
 class Step(Internal):
-    """A finished part of a job, which later attempts skip."""
+    """An entry in a job's journal: an answer that later runs of its handler are given too."""
 
     job = models.ForeignKey(
         Job, models.CASCADE, related_name="steps", db_index=False, db_constraint=False
     )
+    position = models.BigIntegerField(help_text="The order in which the handler got its answers.")
     name = NameField(max_length=190)
-    finished_at = MomentField()
+    kind = NameField(max_length=8, default="step", db_default="step")
+    finished_at = MomentField(null=True, help_text="Empty while a wait has no stored answer.")
+    error = NameField(
+        max_length=255, null=True, help_text="A failure or a failed child, in a line."
+    )
+
+    # These are only for waits.
+    started_at = MomentField(null=True)
+    deadline = MomentField(null=True)
+    children = models.IntegerField(null=True, help_text="How many it enqueued.")
+    run_when = NameField(max_length=9, null=True, help_text="What it needs of its children.")
+    event_id = models.BigIntegerField(null=True, help_text="The event that it took.")
+    scope = NameField(max_length=190, null=True)
+    event_names = JSONTextField(null=True)
+
+    prepared = AnyTextField(null=True, help_text="An undo's job, until that is dropped.")
+    types = AnyTextField(null=True, help_text="How its value must be read.")
     value = JSONTextField(null=True)
 
     class Meta(Internal.Meta):
         db_table = "moul_step"
-        constraints = [models.UniqueConstraint(name="moul_step_once", fields=["job", "name"])]
+        constraints = [models.UniqueConstraint(name="moul_journal", fields=["job", "position"])]
+        indexes = [
+            PartialIndex(
+                name="moul_events_taken",
+                only=models.Q(event_id__isnull=False),
+                fields=["job", "event_id"],
+            ),
+            PartialIndex(
+                name="moul_waits_by_start",
+                only=models.Q(started_at__isnull=False),
+                fields=["started_at"],
+            ),
+        ]
 
 
 class Recheck(Internal):
@@ -204,28 +238,29 @@ class Total(Internal):
         ]
 
 
-class Wait(Internal):
-    """A sleep, or a wait for an event or for children, that a job has reached.
+class PastWait(Internal):
+    """When a flow was waiting before it restarted. The events that came meanwhile are kept."""
 
-    It is over once its answer is stored, as the job's `Step` of the same name.
-    """
-
-    job = models.ForeignKey(
-        Job, models.CASCADE, related_name="waits", db_index=False, db_constraint=False
-    )
-    name = NameField(max_length=190)
-    kind = NameField(max_length=8, help_text="sleep, event or children")
     started_at = MomentField()
-    deadline = MomentField(null=True)
-    children = models.IntegerField(null=True, help_text="How many it enqueued.")
-    event_id = models.BigIntegerField(null=True, help_text="The event that it took.")
-    scope = NameField(max_length=190, null=True)
-    event_names = JSONTextField(default=list)
+    ended_at = MomentField()
 
     class Meta(Internal.Meta):
-        db_table = "moul_wait"
-        constraints = [models.UniqueConstraint(name="moul_wait_once", fields=["job", "name"])]
-        indexes = [models.Index(name="moul_events_taken", fields=["job", "event_id"])]
+        db_table = "moul_past_wait"
+
+
+class Taken(Internal):
+    """What a job took before it restarted: one event, or all of a topic's `through` a number."""
+
+    job = models.ForeignKey(
+        Job, models.CASCADE, related_name="+", db_index=False, db_constraint=False
+    )
+    topic = NameField(max_length=32)
+    event_id = models.BigIntegerField(null=True)
+    through = models.BigIntegerField(null=True)
+
+    class Meta(Internal.Meta):
+        db_table = "moul_taken"
+        indexes = [models.Index(name="moul_taken_by", fields=["job", "topic", "event_id"])]
 
 
 class Event(Internal):
@@ -236,12 +271,17 @@ class Event(Internal):
     name = NameField(max_length=190)
     unique_key = NameField(max_length=32, null=True, help_text="A digest of its scope and id.")
     emitted_at = MomentField()
+    number = models.BigIntegerField(default=UNNUMBERED, db_default=UNNUMBERED)  # See `inbox.py`.
     value = JSONTextField(null=True)
 
     class Meta(Internal.Meta):
         db_table = "moul_event"
-        constraints = [models.UniqueConstraint(name="moul_event_once", fields=["unique_key"])]
-        indexes = [models.Index(name="moul_events_of", fields=["topic", "emitted_at", "id"])]
+        constraints = [
+            models.UniqueConstraint(name="moul_event_once", fields=["unique_key", "topic"])
+        ]
+        indexes = [
+            models.Index(name="moul_events_of", fields=["topic", "number", "emitted_at", "id"])
+        ]
 
 
 class Subscription(Internal):
@@ -251,6 +291,7 @@ class Subscription(Internal):
         Job, models.CASCADE, related_name="subscriptions", db_index=False, db_constraint=False
     )
     topic = NameField(max_length=32)
+    taken_through = models.BigIntegerField(default=0, db_default=0)
     since = MomentField(help_text="Earlier events were too old when the wait began.")
     deadline = MomentField(null=True)
 

@@ -75,11 +75,20 @@ class JobQuerySet(models.QuerySet["Job"]):
         return self.alias(folded=Lower("error")).filter(has_text | Q(cause=text))
 
     def retry(
-        self, *, include_cancelled: bool = False, progress: Progress | None = None
+        self,
+        *,
+        from_step: str | None = None,
+        include_cancelled: bool = False,
+        progress: Progress | None = None,
     ) -> "Retried":
-        """Make the discarded jobs among these available again, and count them."""
+        """Make the discarded jobs among these available again, and count them.
+
+        With `from_step`, do as `Job.retry` does for each that allows it, in whatever state.
+        """
         from django_moul.operate import actions
 
+        if from_step is not None:
+            return actions.rerun_all(self, from_step, include_cancelled, progress)
         return actions.retry_all(self, include_cancelled, progress)
 
     def cancel(self, *, progress: Progress | None = None) -> int:
@@ -112,7 +121,11 @@ if TYPE_CHECKING:
         def search(self, text: str) -> JobQuerySet: ...
         def failed_with(self, text: str) -> JobQuerySet: ...
         def retry(
-            self, *, include_cancelled: bool = False, progress: Progress | None = None
+            self,
+            *,
+            from_step: str | None = None,
+            include_cancelled: bool = False,
+            progress: Progress | None = None,
         ) -> Retried: ...
         def cancel(self, *, progress: Progress | None = None) -> int: ...
 
@@ -162,9 +175,10 @@ class Job(SavesChanges):
     )
     run_when = NameField(max_length=9, null=True, help_text="What it needs of its upstream jobs.")
     waits_for = NameField(
-        max_length=8, null=True, help_text="What its handler waits for: sleep, event or children."
+        max_length=8, null=True, help_text="What it waits for: sleep, event, children or code."
     )
     wait_step = NameField(max_length=190, null=True, help_text="The name of its latest wait.")
+    run_id = NameField(max_length=64, null=True, help_text="Set by a restart or a rerun.")
     error = NameField(max_length=255, null=True, help_text="The last error, in a line.")
     cause = NameField(max_length=190, null=True, help_text="That line without its particulars.")
     raised_in = NameField(max_length=120, null=True, help_text="The function and line, if known.")
@@ -242,11 +256,15 @@ class Job(SavesChanges):
         """The key under which it takes turns with other jobs, shortened if it is long."""
         return None if self.lane == PLAIN_LANE else str(self.lane).partition(":")[2]
 
-    def retry(self) -> bool:
-        """Run a discarded job again, or hurry one that is not yet due. False if it is neither."""
+    def retry(self, *, from_step: str | None = None) -> bool:
+        """Run a discarded job again, hurry one that is not yet due, or have a flow look again.
+
+        False if it is none of those. `from_step` first forgets that entry of its journal and all
+        later ones, and also works on a completed job. Raises InvalidJob if that is refused.
+        """
         from django_moul.operate import actions
 
-        return actions.retry_one(self)
+        return actions.retry_one(self, from_step)
 
     def cancel(self) -> bool:
         """Discard the job, once its handler has stopped. False if it had already finished."""

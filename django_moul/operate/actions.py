@@ -13,13 +13,18 @@ from django.db.models import QuerySet
 from django_moul.core import transitions
 from django_moul.core.transitions import Change, Row
 from django_moul.db import CHUNK, Database, chunks, database
-from django_moul.exceptions import JobCancelled, JobExecuting
-from django_moul.flows import children, waits
+from django_moul.exceptions import InvalidJob, JobCancelled, JobExecuting
+from django_moul.flows import children, runs, undo, waits
 from django_moul.models import Job, Progress
 from django_moul.operate import references
 from django_moul.rules import after, unique
 
 WINDOW = 50 * CHUNK  # Ids read at a time: each read may have to sort all that match.
+
+_UNDONE = (
+    "An undo of {} has started. It can be retried only when all of its undos have ended, and only "
+    "with from_step at its first entry."
+)
 
 Action = Callable[[Database, list[Row]], int]
 Verb = Literal["retry", "cancel", "delete"]
@@ -48,6 +53,29 @@ def retry_all(jobs: QuerySet[Job], include_cancelled: bool, progress: Progress |
     return retried
 
 
+def rerun_all(
+    jobs: QuerySet[Job], from_step: str, include_cancelled: bool, progress: Progress | None
+) -> Retried:
+    left_out = 0
+
+    def rerun_those_that_can_be(db: Database, rows: list[Row]) -> int:
+        nonlocal left_out
+        count = 0
+        for job_id in [row.id for row in rows]:
+            (row,) = transitions.lock(db, [job_id])  # Its parent's rerun may have cancelled it.
+            if row.cancelled and not include_cancelled:
+                left_out += 1
+                continue
+            with suppress(InvalidJob):
+                count += _rerun(db, [row], from_step)
+        return count
+
+    with_step = _unsliced(jobs).filter(steps__name=from_step).distinct()
+    retried = Retried(_in_chunks(with_step, rerun_those_that_can_be, progress))
+    retried.cancelled = left_out
+    return retried
+
+
 def cancel_all(jobs: QuerySet[Job], progress: Progress | None) -> int:
     return _in_chunks(_unsliced(jobs).exclude(state__in=transitions.FINISHED), _cancel, progress)
 
@@ -63,6 +91,8 @@ def apply_where(verb: Verb, ids: list[str], is_wanted: Callable[[Row], bool]) ->
 
     def act(db: Database, rows: list[Row]) -> int:
         wanted[:] = filter(is_wanted, rows)
+        if verb == "retry":
+            wanted[:] = _call_off_undos(db, wanted)
         return action(db, wanted)
 
     _apply(act, ids)
@@ -74,8 +104,15 @@ def is_backing_off(row: Row) -> bool:
     return row.state == "retryable" or (row.state == "scheduled" and row.cause is not None)
 
 
-def retry_one(job: Job) -> bool:
-    return _on_one(job, _retry)
+def retry_one(job: Job, from_step: str | None) -> bool:
+    def retry_or_refuse(db: Database, rows: list[Row]) -> int:
+        if rows and not _call_off_undos(db, rows):
+            raise InvalidJob(_UNDONE.format(job.id), "from_step")
+        return _retry(db, rows)
+
+    return _on_one(
+        job, retry_or_refuse if from_step is None else partial(_rerun, from_step=from_step)
+    )
 
 
 def cancel_one(job: Job) -> bool:
@@ -95,11 +132,65 @@ def _retry(db: Database, rows: list[Row]) -> int:
     now = transitions.now()
     not_due = [row for row in rows if row.state in ("scheduled", "retryable")]
     waits.end_sleeps(db, not_due, now)
-    transitions.move(db, [(row, {"state": "available", "scheduled_at": now}) for row in not_due])
-    dead = [row for row in rows if row.state == "discarded"]
+    due: Change = {"state": "available", "scheduled_at": now}
+    transitions.move(db, [(row, due) for row in not_due])
+    flows = [row for row in rows if row.state == "waiting" and row.waits_for]
+    transitions.move(db, [(row, due | {"run_when": None}) for row in flows])
+    dead = _call_off_undos(db, [row for row in rows if row.state == "discarded"])
     _revive_children(db, dead, now)
     _revive(db, dead, now)
-    return len(not_due) + len(dead)
+    return len(not_due) + len(flows) + len(dead)
+
+
+def _call_off_undos(db: Database, rows: list[Row]) -> list[Row]:
+    """Returns the jobs that may go on, which are those that nothing has begun to undo."""
+    undoing = undo.Undoing(db, rows)
+    if unstarted := undoing.call_off():
+        delete(db, unstarted)
+    return [row for row in rows if row.id not in undoing.begun]
+
+
+def _rerun(db: Database, rows: list[Row], from_step: str) -> int:
+    """Run one job again, having forgotten an entry of its journal and all later ones."""
+    if not rows:
+        return 0
+    (row,) = rows
+    tail = runs.Tail(db, row.id, from_step)
+    _check_can_rerun(db, row, tail)
+    _call_off_undos(db, rows)
+    if row.state == "completed":
+        undo.settle(db, rows)
+        children.keep_endings(db, rows)
+    now = transitions.now()
+    for descendants in children.descendants(db, [row.id], shared=False, steps=tail.waits):
+        _cancel_alone(db, descendants, now)
+    tail.forget()
+    ended = [
+        "completed_at",
+        "discarded_at",
+        "cancelled_at",
+        "result",
+        "error",
+        "cause",
+        "raised_in",
+    ]
+    transitions.move(db, [(row, runs.new_run(row.id, now) | dict.fromkeys(ended))])
+    return 1
+
+
+def _check_can_rerun(db: Database, row: Row, tail: runs.Tail) -> None:
+    undoing = undo.Undoing(db, [row])
+    if row.state == "executing":
+        why = f"{row.id} is executing; cancel it first."
+    elif not tail:
+        why = f"{row.id} has no step or wait named {tail.from_step!r:.200}."
+    elif row.state == "completed" and row.has_secrets:
+        why = f"{row.id} cannot run again, since its secret arguments were erased as it completed."
+    elif undoing.begun and (undoing.unfinished or not tail.is_whole):
+        why = _UNDONE.format(row.id)
+    else:
+        return
+    raise InvalidJob(why, "from_step")
 
 
 def _revive(db: Database, rows: list[Row], now: datetime) -> None:
@@ -131,7 +222,10 @@ def _revive_children(db: Database, parents: list[Row], now: datetime) -> None:
         for rows in children.descendants(db, ids, shared=True):
             same = Job.objects.filter(pk__in=[row.id for row in rows], cancelled_at=at)
             wanted = set(same.values_list("id", flat=True))
-            rows = [row for row in rows if row.id in wanted]
+            chosen = [row for row in rows if row.id in wanted]
+            undone = {row.id for row in chosen} - {row.id for row in _call_off_undos(db, chosen)}
+            rows[:] = [row for row in rows if row.id not in undone]
+            rows = [row for row in chosen if row.id not in undone]
             _revive(db, [row for row in rows if row.state == "discarded"], now)
             # One whose handler has yet to stop will run again, as it would after a shutdown.
             db.update([row.id for row in rows if row.state == "executing"], cancelled_at=None)
@@ -170,6 +264,8 @@ def delete(db: Database, rows: list[Row]) -> int:
 
 def detach(db: Database, rows: list[Row]) -> None:
     """Tell what waits on these locked jobs that they are going, and delete the rows they own."""
+    undo.settle(db, rows)  # A node may not have got to that yet.
+    children.keep_endings(db, rows)
     after.note_deleted(db, rows)
     transitions.recheck(
         db, "gate", {row.gate for row in rows if row.gate and row.state != "completed"}

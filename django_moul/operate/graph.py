@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from django.db.models import Count, OuterRef, QuerySet, Subquery
 
-from django_moul.models import Dependency, Job, Wait
+from django_moul.models import Dependency, Job, Step
 
 MAX_DISTANCE = 12  # In links from the job.
 MAX_JOBS = 2_000  # Once so many have been found, the search goes no further.
@@ -77,7 +77,7 @@ def count_dead_children(parents: list[str]) -> Counter[str]:
 
 def _add_links(graph: Graph, ids: list[str]) -> None:
     upstream = Dependency.objects.filter(job_id__in=ids)
-    wide = Wait.objects.filter(job_id__in=ids, children__gt=MAX_LISTED_CHILDREN).order_by("-id")
+    wide = Step.objects.filter(job_id__in=ids, children__gt=MAX_LISTED_CHILDREN).order_by("-id")
     room = MAX_CROWDS - len(graph.crowds)
     waits = list(wide.values_list("job_id", "name", "children")[: room + 1])
     for parent, step, total in waits[:room]:

@@ -6,10 +6,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from django.db.models.functions import Length
+from django.utils import timezone
 
 from django_moul.fields import AsWritten
+from django_moul.flows.journal import WAITS
 from django_moul.masking import LONGEST_STEP_VALUE, Masker
-from django_moul.models import Job, Step, Wait
+from django_moul.models import Job, Step
 
 MAX_NAMES_IN_WORDS = 4
 
@@ -67,24 +69,25 @@ class Entry:
 def timeline(job: Job, most: int = 200) -> list[Entry]:
     """The job's latest steps, oldest first, followed by the wait that it is in."""
     steps = list(
-        Step.objects.filter(job=job)
+        Step.objects.filter(job=job, kind__in=["step", *WAITS])
         .annotate(size=Length(AsWritten("value")))
-        .defer("value")
+        .defer("value", "types")
         .order_by("-id")[:most]
     )
     short = [step.pk for step in steps if (step.size or 0) <= LONGEST_STEP_VALUE]
     values = dict(Step.objects.filter(pk__in=short).values_list("id", "value"))
-    names = [step.name for step in steps]
-    waits = {wait.name: wait for wait in Wait.objects.filter(job=job, name__in=names)}
+    waiting = current_wait(job)
 
     entries = []
     for step in reversed(steps):
-        entry = _entry(waits[step.name]) if step.name in waits else Entry(step.name, "step")
-        entry.finished_at = step.finished_at
+        entry = _entry(step)
+        is_slept = step.kind == "sleep" and step.deadline <= timezone.now()
+        entry.finished_at = step.finished_at or (step.deadline if is_slept else None)
+        if not entry.finished_at or (waiting and waiting.name == step.name):
+            continue
         entry.value = values.get(step.pk)
         entry.is_too_long = step.pk not in values
         entries.append(entry)
-    waiting = current_wait(job)
     return [*entries, waiting] if waiting else entries
 
 
@@ -98,19 +101,19 @@ def current_waits(jobs: Iterable[Job]) -> dict[str, Entry]:
     steps = {
         job.id: job.wait_step
         for job in jobs
-        if job.waits_for and job.state in ("scheduled", "waiting")
+        if job.waits_for in WAITS and job.state in ("scheduled", "waiting")
     }
-    waits = Wait.objects.filter(job_id__in=steps, name__in=set(steps.values()))
+    waits = Step.objects.filter(job_id__in=steps, name__in=set(steps.values()), kind__in=WAITS)
     return {wait.job_id: _entry(wait) for wait in waits if steps[wait.job_id] == wait.name}
 
 
-def _entry(wait: Wait) -> Entry:
+def _entry(wait: Step) -> Entry:
     return Entry(
         wait.name,
         wait.kind,
         started_at=wait.started_at,
         deadline=wait.deadline,
-        event_names=wait.event_names,
+        event_names=wait.event_names or [],
         scope=wait.scope or "",
         children=wait.children,
     )

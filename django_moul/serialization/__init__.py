@@ -68,21 +68,21 @@ class Codec:
     """Carries the values of one annotation. What JSON cannot rebuild counts as unannotated."""
 
     def __init__(self, annotation: object = Any) -> None:
-        self._annotation = annotation
+        self.annotation = annotation
         self.is_standard = is_standard(annotation)
         decoder = direct.decoder(annotation)
         self._is_direct = decoder is not None
         self.decode: Callable[[Any], Any] = decoder or partial(unions.decode, annotation)
 
-    def encode(self, value: object) -> bytes:
-        """The value as JSON, having checked that decoding gives it back."""
+    def encode(self, value: object, rebuild: Callable[[Any], Any] | None = None) -> bytes:
+        """The value as JSON, having checked that decoding, and then `rebuild`, gives it back."""
         is_plain = type(value) in structure.SCALARS or structure.survey(value)
         if self._is_direct:
             data = _encode(value, is_plain)
         else:
-            data = _encode(value, is_plain, partial(unions.encode, self._annotation))
+            data = _encode(value, is_plain, partial(unions.encode, self.annotation))
         try:
-            arrived = self.decode(data)
+            arrived = rebuild(self.decode(data)) if rebuild else self.decode(data)
         except msgspec.ValidationError as error:
             _check_numbers(value, data)
             raise ValueError(f"does not fit its annotation: {error}") from None

@@ -30,7 +30,7 @@ _READING_METHODS = ("__getitem__", "__missing__", "__contains__", "__getattr__",
 def fields_of(value: Any) -> dict[str, Any] | None:
     """The fields of a dataclass or its like, by their names in JSON. None for any other value."""
     kind: Any = type(value)
-    names = _field_names(kind)
+    names = field_names(kind)
     if names is None:
         return None
     if isinstance(value, msgspec.Struct):
@@ -40,7 +40,7 @@ def fields_of(value: Any) -> dict[str, Any] | None:
 
 
 @lru_cache(maxsize=1024)  # Every part of every argument is asked about, several times.
-def _field_names(kind: Any) -> tuple[str, ...] | None:
+def field_names(kind: Any) -> tuple[str, ...] | None:
     if dataclasses.is_dataclass(kind):
         return tuple(field.name for field in dataclasses.fields(kind))
     if issubclass(kind, msgspec.Struct):

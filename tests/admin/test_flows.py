@@ -192,7 +192,7 @@ def test_a_dead_child_is_no_blocker_to_a_parent_that_handles_failures(admin_clie
 def test_the_names_shown_are_those_that_todays_code_waits_for(admin_client):
     job = scripts.start(lambda job: job.wait_for("review", "old"))
     scripts.deploy(job, lambda job: job.wait_for("review", "new"))
-    emit("old")
+    job.retry()
     drain()
     assert "Waiting for new" in words(admin_client.get(url_of(job)))
 

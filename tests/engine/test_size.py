@@ -133,7 +133,9 @@ def test_a_round_costs_the_same_on_a_full_table(transactional_db, statistics):
     add_completed(ROWS)
     flow = Job.objects.filter(queue="old").first()
     now = timezone.now()
-    Step.objects.bulk_create(Step(job=flow, name=n, value=n, finished_at=now) for n in range(ROWS))
+    Step.objects.bulk_create(
+        Step(job=flow, position=n, name=n, value=n, finished_at=now) for n in range(ROWS)
+    )
     if statistics == "of a drained queue":
         analyse()
     add(ROWS, delay=3600)

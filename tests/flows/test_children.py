@@ -10,7 +10,7 @@ from tests import by_hand
 from tests.app.workers import echo, fail
 from tests.by_hand import prune_all, states
 from tests.events import happened, record
-from tests.flows.scripts import ascripted, deploy, fresh, prepare, start
+from tests.flows.scripts import ascripted, fresh, prepare, start
 from tests.internals import Ending
 
 later = echo.using(delay=100)
@@ -38,11 +38,10 @@ def reindex(document: int): ...
 def render(document: int): ...
 
 
-def quietly(body, **options):
-    job = start(lambda job: job.sleep("until the deploy", 1), **options)
-    deploy(job, body)
-    drain(advance=1, raise_errors=False)
-    return fresh(job)
+def quietly(body):
+    (job,) = enqueue_many([prepare(body)])
+    drain(raise_errors=False)
+    return Job.objects.get(pk=job)
 
 
 def outcomes(entries):
@@ -77,12 +76,16 @@ def test_children_are_a_sequence_read_a_page_at_a_time(db, monkeypatch):
 
     async def abody(job):
         parts = await job.arun_many("parts", map(echo.prepare, range(5)))
-        with pytest.raises(InvalidJob, match="async for"):
-            list(parts)
         return [part.result async for part in parts]
 
     assert start(body).result == [5, 4, [1, 2, 3, 0, 1, 2, 3, 4]]
     assert start(abody, ascripted).result == [0, 1, 2, 3, 4]
+
+    async def blocking(job):
+        return list(await job.arun_many("parts", map(echo.prepare, range(5))))
+
+    with pytest.raises(InvalidJob, match="async for"):
+        start(blocking, ascripted)
 
 
 def test_a_parent_waits_for_a_dead_child_and_resumes_when_it_is_retried(db):
@@ -125,21 +128,10 @@ def test_children_and_upstream_jobs_are_kept_apart(db):
     assert start(body, after=dead, when="discarded").result == [1, [["discarded", None]]]
 
 
-def test_waits_for_children_may_be_reordered_while_one_is_open(db):
-    slow, quick = ("slow", later.prepare(1)), ("quick", echo.prepare(2))
-    job = start(lambda job: [job.run(*slow), job.run(*quick)])
-    deploy(job, lambda job: [job.run(*quick), job.run(*slow)])
-    Job.objects.filter(pk=job.id).update(state="available", run_when=None)
-    drain()
-    assert fresh(job).wait_step == "slow"
-    drain(advance=100)
-    assert job.get_result() == [2, 1]
-
-
 def test_children_that_end_before_their_parents_attempt_still_wake_it(db):
     def body(job):
         try:
-            return job.run("child", echo.prepare())
+            return job.run("child", echo.using(id="child").prepare())
         except Suspended:
             by_hand.end(*by_hand.claim())
             by_hand.catch_up()

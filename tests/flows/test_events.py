@@ -143,7 +143,7 @@ def test_an_event_is_rolled_back_with_its_transaction(db):
 @pytest.mark.parametrize("given_id", ["evt_1", 7, uuid.UUID(int=7)])
 def test_a_repeated_id_stores_nothing(db, given_id):
     assert emit("go", 1, id=given_id)
-    assert async_to_sync(aemit)("other", 2, id=str(given_id)) is False
+    assert async_to_sync(aemit)("go", 2, id=str(given_id)) is False
     assert Event.objects.get().value == 1
 
 

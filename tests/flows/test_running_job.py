@@ -133,7 +133,6 @@ def test_a_step_that_raised_can_be_tried_again_in_the_same_attempt(db):
     [
         (lambda job: [job.step("a", int), job.step("a", int)], "Two steps are named 'a'"),
         (lambda job: job.step("a", object), "The value of step 'a'"),
-        (lambda job: job.step("a", lambda: date.max), "The value of step 'a'"),
         (lambda job: job.step("a", apay, 1), "is async; use astep"),
         (lambda job: job.step("", int), "step must be a name"),
         (lambda job: job.step(3, int), "step must be a name"),

@@ -3,15 +3,14 @@
 from contextlib import suppress
 
 import pytest
-from django.db import IntegrityError, connection, transaction
-from django.test.utils import CaptureQueriesContext
+from django.db import IntegrityError, transaction
 
-from django_moul import current_job, emit, enqueue_many, worker
+from django_moul import current_job, enqueue_many, worker
 from django_moul.models import Job, Step
 from tests import by_hand
 from tests.app.workers import echo
 from tests.events import happened, record
-from tests.internals import Ending, database, steps
+from tests.internals import Ending, Entry, database, store_together
 
 AWKWARD = "tab\t 'quote\" \\u0041 %s ? é😀"
 
@@ -50,30 +49,8 @@ def test_no_step_is_stored_for_a_job_that_another_attempt_has_claimed(transactio
     by_hand.end(lost, Ending.UNSTARTED)
     (again,) = by_hand.claim()
     with pytest.raises(IntegrityError):
-        steps.record_together(database(), [steps.NewStep(job, "a", "1") for job in (kept, lost)])
-    steps.record_together(database(), [steps.NewStep(job, "a", "2") for job in (kept, again)])
+        store_together(
+            database(), [(job, Entry(job.id, 1, "a", "step", "1")) for job in (kept, lost)]
+        )
+    store_together(database(), [(job, Entry(job.id, 1, "a", "step", "2")) for job in (kept, again)])
     assert [step.value for step in Step.objects.all()] == [2, 2]
-
-
-@worker(max_attempts=1)
-def patient(number: int):
-    job = current_job()
-    job.sleep("no time", 0)
-    if number % 10 == 0:
-        Job.objects.get(pk=job.id).cancel()  # Its wait then fails, among those of other jobs.
-    own_statements = CaptureQueriesContext(connection)
-    with own_statements:
-        event = job.wait_for("signal", f"go:{number % 2}")
-    return [number % 2 == event.value, len(own_statements)]
-
-
-@pytest.mark.on("sqlite")
-def test_waits_are_decided_together_and_each_job_gets_its_own_answer(site):
-    enqueue_many(map(patient.prepare, range(40)))
-    site.burst()
-    assert Job.objects.filter(state="waiting").count() == 36
-    emit("go:0", 0)
-    emit("go:1", 1)
-    site.burst()
-    assert [job.result for job in Job.objects.filter(state="completed")] == [[True, 0]] * 36
-    assert Step.objects.filter(name="signal").count() == 36

@@ -11,13 +11,13 @@ from django.db import transaction
 from django.utils import timezone
 
 from django_moul import InvalidJob, Limit, Retry, current_job, emit, worker
-from django_moul.models import Job, Wait
+from django_moul.models import Job, Step
 from django_moul.testing import drain
 from tests import by_hand
 from tests.app.workers import echo
 from tests.by_hand import states
 from tests.events import happened, record
-from tests.flows.scripts import ascripted, deploy, fresh, scripted, start
+from tests.flows.scripts import ascripted, fresh, scripted, start
 from tests.internals import Ending, current_wait, timeline
 
 DAY = timedelta(days=1)
@@ -86,7 +86,7 @@ def test_a_sleep_may_end_at_a_given_time(days, state):
     until = timezone.now() + days * DAY
     job = start(lambda job: job.sleep("nap", until))
     assert job.state == state
-    assert job.waits.get().deadline == until
+    assert job.steps.get().deadline == until
 
 
 def test_retry_ends_one_sleep():
@@ -140,7 +140,7 @@ def test_a_suspension_cannot_be_swallowed(caught, then):
         return then(job)
 
     job = start(body)
-    assert (job.state, job.result, job.errors, job.steps.count()) == ("scheduled", None, [], 0)
+    assert (job.state, job.result, job.errors, job.steps.count()) == ("scheduled", None, [], 1)
 
 
 def test_an_async_flow_waits_in_every_way():
@@ -177,21 +177,13 @@ def in_own_transaction(job):
         job.sleep("nap", 1)
 
 
-def after_a_caught_failure(job):
-    with suppress(ValueError):
-        job.step("parse", int, "x")
-    job.sleep("nap", 1)
-
-
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         (in_own_transaction, "cannot wait inside a transaction"),
-        (after_a_caught_failure, "step 'parse' was caught.*Catch it inside the step"),
         (lambda job: job.step("a", job.sleep, "nap", 1), "while step 'a' is running"),
         (lambda job: [job.step("a", int), job.sleep("a", 1)], "Two steps are named 'a'"),
         (lambda job: job.sleep("nap", datetime(2040, 1, 1)), "must have a time zone"),
-        (lambda job: job.sleep("nap", -1), "duration must be seconds or a timedelta"),
         (lambda job: job.sleep("nap", None), "duration must be seconds or a timedelta"),
         (lambda job: job.sleep(" nap", 1), "step must be a name"),
         (lambda job: job.wait_for("a", []), "names must be one name, or a list"),
@@ -210,7 +202,7 @@ def after_a_caught_failure(job):
 def test_a_wait_that_is_refused_stores_nothing(body, message):
     with pytest.raises(InvalidJob, match=message):
         start(body)
-    assert (Job.objects.count(), Wait.objects.count()) == (1, 0)
+    assert (Job.objects.count(), Step.objects.exclude(kind="step").count()) == (1, 0)
 
 
 @worker(max_attempts=1)
@@ -235,7 +227,7 @@ def test_a_child_cannot_come_after_a_job_that_waits_for_its_parent():
     echo.using(id="alarm", after=run_after.enqueue("alarm"), when="discarded").enqueue()
     with pytest.raises(InvalidJob, match="cannot come after 'alarm'"):
         drain()
-    assert not Wait.objects.filter(name="last").exists()
+    assert not Step.objects.filter(name="last").exists()
 
 
 def test_a_child_can_come_after_a_job_that_no_longer_waits_for_its_parent():
@@ -275,19 +267,6 @@ def test_a_job_may_wait_once_a_failed_step_has_succeeded():
         job.sleep("nap", 1)
 
     assert start(body).state == "scheduled"
-
-
-def test_steps_may_be_added_and_removed_while_a_flow_sleeps():
-    job = start(nap)
-    deploy(job, lambda job: [job.step("new", int, "1"), job.sleep("nap", 9 * DAY)])
-    drain(advance=DAY)
-    assert job.get_result() == [1, None]
-
-
-def test_a_name_cannot_pass_to_another_kind_of_wait():
-    deploy(start(nap), lambda job: job.wait_for("nap", "go"))
-    with pytest.raises(InvalidJob, match=r"another kind of wait \(sleep\)"):
-        drain(advance=DAY)
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from django_moul.core.outcomes import Claim, Ending, Outcome, is_final
 from django_moul.engine.attempt.job_logging import LogBuffer, log_failure
 from django_moul.engine.attempt.rows import loading_first
 from django_moul.exceptions import CannotRun, Discard, InvalidJob, Requeue, Retry, Snooze
+from django_moul.flows.failures import leaves
 from django_moul.flows.running_job import RunningJob
 from django_moul.flows.step_writer import StepWriter
 from django_moul.jobs import layers
@@ -138,7 +139,7 @@ class Attempt(RunningJob):
         if self.cancelled:
             return self.stopped(self._failure(error.__context__ or error).traceback)
         # Among the exceptions of a group, such as a TaskGroup's, the gravest decides.
-        parts = _flatten(error)
+        parts = leaves(error)
         retries = [part for part in parts if isinstance(part, Retry)]
         snoozes = [part for part in parts if isinstance(part, Snooze)]
         has_real_error = len(retries) + len(snoozes) < len(parts)
@@ -181,8 +182,10 @@ class Attempt(RunningJob):
         return outcome
 
     def _may_retry(self, error: BaseException) -> bool:
-        """Whether `retry_on` covers this error, or else every error in this group."""
+        """Whether a retry could help, and `retry_on` covers this error or all in this group."""
         assert self.handler
+        if self.is_beyond_retry(error):
+            return False
         retry_on = self.handler.option("retry_on")
         if retry_on is None or isinstance(error, (*retry_on, Retry, Snooze)):
             return True
@@ -310,12 +313,6 @@ class Attempt(RunningJob):
             with suppress(Exception):
                 heading = f"{self.worker} {self.id} met an error while {doing}:"
                 print(heading, traceback.format_exc(), sep="\n", file=sys.stderr)
-
-
-def _flatten(error: BaseException) -> list[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        return [part for member in error.exceptions for part in _flatten(member)]
-    return [error]
 
 
 def _delay_of(request: Retry | Snooze) -> float:

@@ -87,7 +87,7 @@ class BatchAttempt(Attempt):
         self._refuse("upstream()")
 
     @property
-    def _steps(self) -> NoReturn:
+    def replay(self) -> NoReturn:
         self._refuse("A step or a wait")
 
     def _refuse(self, what: str) -> NoReturn:

@@ -75,7 +75,7 @@ async def _arun(attempt: Attempt, call: Call) -> Outcome:
     try:
         if signals.job_started.receivers:
             await sync_to_async(attempt.announce)()
-        outcome = attempt.returned(await call())
+        outcome = attempt.returned(await _acall_handler(attempt, call))
     except BaseException as error:
         outcome = attempt.raised(error)
     if attempt.is_forked:
@@ -110,9 +110,26 @@ def _call_handler(attempt: Attempt, call: Call) -> object:
     except BaseException as error:
         if attempt.is_forked:
             subprocesses.end_fork(error)
+        if attempt.is_flow:
+            attempt.wind_up(error)
         raise
     if attempt.is_forked:
         subprocesses.end_fork()
+    if attempt.is_flow:
+        attempt.wind_up(None)
+    return value
+
+
+async def _acall_handler(attempt: Attempt, call: Call) -> object:
+    attempt.handler_task_id = id(asyncio.current_task())
+    try:
+        value = await call()
+    except BaseException as error:
+        if attempt.is_flow and not attempt.is_forked:
+            await attempt.awind_up(error)
+        raise
+    if attempt.is_flow and not attempt.is_forked:
+        await attempt.awind_up(None)
     return value
 
 

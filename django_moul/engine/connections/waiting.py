@@ -132,14 +132,14 @@ def _sleep_unless_stopped(seconds: float) -> bool:
 
 
 def _should_stop(job: RunningJob | None) -> bool:
-    return job is not None and (job.cancelled or job.has_ended)
+    return job is not None and (job.is_stopping or job.has_ended)
 
 
 @contextmanager
 def _timeout_paused(job: RunningJob | None) -> Iterator[None]:
     time_left = math.inf
     with _lock:  # Two of a job's threads may wait at once, and only one may put its deadline back.
-        if job and not job.cancelled:
+        if job and not job.is_stopping:
             time_left = job.deadline - time.monotonic()
             job.deadline = math.inf
     try:

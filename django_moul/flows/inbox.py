@@ -1,0 +1,160 @@
+"""Which events a job has yet to take.
+
+Events do not commit in the order of their times or ids, so a cursor over either would miss some.
+A job therefore remembers each event that it took: in its journal, and after a restart in
+`moul_taken`. That would grow for ever in a flow that never ends. So such a flow gives *numbers* to
+the events that have committed, and replaces its list with a cursor over those. An event that
+commits late has no number yet, which puts it beyond every cursor.
+"""
+
+import time
+from collections import deque
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from django_moul import serialization
+from django_moul.db import Database, chunks
+from django_moul.flows import retention
+from django_moul.flows.journal import Entry
+from django_moul.models.internal import UNNUMBERED
+
+PAGE = 100  # Each look passes the events that this run has taken, so one serves many waits.
+
+_IS_NOT_TAKEN = """(SELECT 1 FROM moul_step @index(moul_events_taken)
+        WHERE moul_step.job_id = {job} AND moul_step.event_id = moul_event.id LIMIT 1) IS NULL
+    AND (SELECT 1 FROM moul_taken @index(moul_taken_by) WHERE moul_taken.job_id = {job}
+        AND moul_taken.topic = moul_event.topic AND moul_taken.event_id = moul_event.id LIMIT 1
+    ) IS NULL"""
+_OF_TOPIC = "moul_event @index(moul_events_of) WHERE topic = ?"
+_IN_ORDER = "ORDER BY number, emitted_at, id"
+_UNTAKEN = f"""SELECT emitted_at, id FROM {_OF_TOPIC} AND number > ? AND emitted_at >= ?
+    AND {_IS_NOT_TAKEN.format(job="?")} {_IN_ORDER} LIMIT {PAGE}"""
+_TAKEN_FROM = "moul_taken @index(moul_taken_by) WHERE job_id = ? AND topic = ?"
+
+
+class Subscription(NamedTuple):
+    """A row of `moul_subscription`."""
+
+    job_id: str
+    topic: str
+    taken_through: int
+    since: datetime
+    deadline: datetime | None
+
+
+class Stored(NamedTuple):
+    at: datetime
+    id: int
+    name: str
+    value: str
+
+    @property
+    def as_answer(self) -> str:
+        event = {"name": self.name, "value": serialization.loads(self.value)}
+        return serialization.dumps(event | {"at": self.at.isoformat()})
+
+
+# The id of the event that would answer a row of `moul_subscription`.
+NEXT_EVENT = f"""(SELECT id FROM moul_event @index(moul_events_of)
+        WHERE moul_event.topic = moul_subscription.topic AND number > taken_through
+        AND emitted_at >= since AND emitted_at <= COALESCE(moul_subscription.deadline, emitted_at)
+        AND {_IS_NOT_TAKEN.format(job="moul_subscription.job_id")} {_IN_ORDER} LIMIT 1)"""
+
+
+def read(db: Database, ids: Collection[int]) -> dict[int, Stored]:
+    sql = "SELECT emitted_at, id, name, COALESCE(value, 'null') FROM moul_event WHERE id @in_list"
+    rows = db.rows(sql, list(ids)) if ids else []
+    return {event_id: Stored(db.moment(at), event_id, *rest) for at, event_id, *rest in rows}
+
+
+class Inbox:
+    """One attempt's look at its job's events, on the handler's thread."""
+
+    def __init__(self, job_id: str, has_restarted: bool) -> None:
+        self._job_id = job_id
+        self._has_restarted = has_restarted
+        self._cursors: dict[str, int] = {}
+        self._pages: dict[str, deque[tuple[datetime, int]]] = {}
+
+    def subscribe(self, db: Database, topic: str, wait: Entry) -> Subscription:
+        """Also reads the topic's next events, for `take`."""
+        assert wait.started_at
+        if topic not in self._cursors:
+            self._cursors[topic] = _cursor(db, self._job_id, topic) if self._has_restarted else 0
+        page = self._pages.get(topic) or self._read_page(db, topic, retention.EPOCH)
+        since = retention.oldest_to_take(db, wait.started_at, page[0][0] if page else None)
+        self._pages[topic] = (
+            page if not page or page[0][0] >= since else self._read_page(db, topic, since)
+        )
+        return Subscription(self._job_id, topic, self._cursors[topic], since, wait.deadline)
+
+    def take(self, db: Database, topics: Sequence[str], wait: Entry) -> Stored | None:
+        """The oldest event of these topics that was emitted by the wait's deadline."""
+        while pages := [page for topic in topics if (page := self._pages[topic])]:
+            page = min(pages, key=lambda page: page[0])
+            at, event_id = page[0]
+            if wait.deadline and at > wait.deadline:
+                return None
+            page.popleft()
+            if event := read(db, [event_id]).get(event_id):  # It may have been pruned since.
+                return event
+        return None
+
+    def _read_page(self, db: Database, topic: str, since: datetime) -> deque[tuple[datetime, int]]:
+        rows = db.rows(_UNTAKEN, topic, self._cursors[topic], since, self._job_id, self._job_id)
+        return deque((db.moment(at), event_id) for at, event_id in rows)
+
+
+# Across restarts
+
+
+def carry_over(db: Database, ids: list[str]) -> None:
+    """Remember the events in these locked jobs' journals, which are about to be emptied."""
+    topic = "(SELECT topic FROM moul_event WHERE moul_event.id = event_id)"
+    source = "moul_step @index(moul_events_taken) WHERE job_id @in_list AND event_id IS NOT NULL"
+    if rows := [row for row in db.many_rows(f"job_id, {topic}, event_id", source, ids) if row[1]]:
+        db.insert("moul_taken", ("job_id", "topic", "event_id"), rows)
+
+
+def _cursor(db: Database, job_id: str, topic: str) -> int:
+    """The number up to which earlier runs took every event, having moved it as far as it goes."""
+    rows = db.rows(f"SELECT id, event_id, through FROM {_TAKEN_FROM}", job_id, topic)
+    cursor = max((through for *_, through in rows if through), default=0)
+    taken = {event_id: row for row, event_id, _ in rows if event_id}
+    if not taken:
+        return cursor
+    with db.transaction():
+        _number(db, topic)
+        sql = (
+            f"SELECT id, number FROM {_OF_TOPIC} AND number > ? AND number < ? {_IN_ORDER} LIMIT ?"
+        )
+        needless = []
+        for event_id, number in db.rows(sql, topic, cursor, UNNUMBERED, len(taken)):
+            if event_id not in taken:
+                break
+            cursor = number
+            needless.append(taken[event_id])
+        if needless:
+            for some in chunks(needless + [row for row, _, through in rows if through]):
+                db.delete("moul_taken", some)
+            db.insert("moul_taken", ("job_id", "topic", "through"), [(job_id, topic, cursor)])
+    return cursor
+
+
+def _number(db: Database, topic: str) -> None:
+    """Number all of a topic's events that have committed.
+
+    Two jobs that do this at once both lock the events that the first saw. So one waits for the
+    other's commit, and no event ever gets a number below one that a cursor has passed.
+    """
+    seen = db.column(f"SELECT id FROM {_OF_TOPIC} AND number = ? {_IN_ORDER}", topic, UNNUMBERED)
+    sql = "SELECT id, number FROM @by_id(moul_event) WHERE id @in_list ORDER BY id @for_update"
+    locked = {key: number for ids in chunks(sorted(seen)) for key, number in db.rows(sql, ids)}
+    fresh = [event_id for event_id in seen if locked.get(event_id) == UNNUMBERED]
+    if fresh:
+        sql = f"SELECT number FROM {_OF_TOPIC} AND number < ? ORDER BY number DESC LIMIT 1"
+        # The clock keeps numbers rising even after the events that had the highest are pruned.
+        last = max([time.time_ns(), *db.column(sql, topic, UNNUMBERED)])
+        numbers = {event_id: number for number, event_id in enumerate(fresh, last + 1)}
+        db.update(numbers, table="moul_event", number=numbers)
