@@ -38,8 +38,9 @@ test-postgres: $(HAS)-test $(HAS)-postgres
 test-mysql: $(HAS)-test $(HAS)-mysql
 	$(call with_server,mariadb) $(PYTEST)
 
-test-browser: $(HAS)-test $(HAS)-browser
-	$(BIN)/pytest -m browser
+test-browser: $(HAS)-test $(HAS)-browser $(HAS)-postgres
+	env -u DATABASE_URL $(BIN)/pytest -n 2 -m browser $(ONLY)
+	$(call with_server,postgres) $(BIN)/pytest -n 2 -m browser $(ONLY)
 
 # Celery's own integration tests. CELERY_OPTIONS=--quick runs a sample.
 test-celery: $(HAS)-test $(DRIVER)

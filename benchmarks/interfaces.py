@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from itertools import count
+from urllib.parse import urlencode
 
 from benchmarks.site import empty_database
 
@@ -34,6 +35,8 @@ from django_moul.testing import drain
 
 API = "/api/moul"
 ADMIN = "/admin/django_moul"
+MESSAGE = "HTTPSConnectionPool(host=api.example.com, port=443): Max retries exceeded for order "
+TRACEBACK = "File /srv/shop/billing/gateway.py, line 120, in charge: response = post(url) " * 20
 
 
 @dataclass
@@ -79,6 +82,10 @@ def fill(rows: int) -> None:
 
     is_completed = f"{number} < {rows * 8 // 10}"
     is_dead = f"{number} BETWEEN {rows * 8 // 10} AND {rows * 9 // 10 - 1}"
+    error = (f"'OSError: {MESSAGE}'", number)
+    stored = {"at": str(model.inserted_at), "attempt": 1, "node": "a", "exception": "OSError"}
+    start = json.dumps([stored | {"traceback": TRACEBACK, "message": MESSAGE}]).removesuffix('"}]')
+    errors = (f"'{start}'", number, """'"}]'""")
     columns = {field.column: f"job.{field.column}" for field in Job._meta.concrete_fields} | {
         "id": joined("'filled_'", f"({number} + 1000000000)"),
         "sequence": f"job.sequence - {rows} + {number}",
@@ -86,7 +93,9 @@ def fill(rows: int) -> None:
             WHEN {is_dead} THEN 'discarded' ELSE 'scheduled' END""",
         "completed_at": f"CASE WHEN {is_completed} THEN job.inserted_at END",
         "discarded_at": f"CASE WHEN {is_dead} THEN job.inserted_at END",
-        "error": f"CASE WHEN {is_dead} THEN 'OSError: Connection reset by peer' END",
+        "failed_at": f"CASE WHEN {is_dead} THEN job.inserted_at END",
+        "error": f"CASE WHEN {is_dead} THEN {joined(*error)} END",
+        "errors": f"CASE WHEN {is_dead} THEN {joined(*errors)} ELSE job.errors END",
         "cause": f"CASE WHEN {is_dead} THEN 'OSError' END",
         "args": joined(
             """'{"number":'""", number, """',"to":"user'""", number, """'@example.com"}'"""
@@ -139,7 +148,7 @@ def measure(env: dict[str, str]) -> Iterator[tuple[str, float]]:
     )
 
     # Reading comes first, since the enqueueing below adds 20,000 rows.
-    shown = Job.objects.filter(state="discarded")[0]
+    shown = Job.objects.filter(state="discarded").earliest("sequence")
     for name, call in {
         "REST: list": request(f"{API}/big/records"),
         "REST: metrics": request(f"{API}/metrics"),
@@ -149,6 +158,9 @@ def measure(env: dict[str, str]) -> Iterator[tuple[str, float]]:
         "admin: jobs, filtered": request(f"{ADMIN}/job/?state=discarded&queue=big"),
         "admin: search for the oldest job's word": request(f"{ADMIN}/job/?q=user0@example.com"),
         "admin: search for a word in every job": request(f"{ADMIN}/job/?q=example"),
+        "admin: search for a pasted error": request(
+            f"{ADMIN}/job/?{urlencode({'q': shown.error})}"
+        ),
         "REST: search for `number=17`": request(f"{API}/big/records?q=number=17"),
         "`Job.objects.search()`, whole table": lambda: Job.objects.search("user0@").get(),
         "admin: one job": request(f"{ADMIN}/job/{shown.id}/change/"),

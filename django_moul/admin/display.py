@@ -16,8 +16,8 @@ MAX_TEXT_CHARACTERS = 20_000  # Of one argument, result or step on a job's page.
 MAX_SUMMARY_CHARACTERS = 60  # Of one argument in a row.
 MAX_SUMMARY_ARGUMENTS = 12
 
-# A line may break after a separator in a name, or else after so many letters.
-_UNBROKEN = re.compile(r"[._:/-]*[^._:/-]{0,30}[._:/-]*")
+# A name may wrap after a separator or before a capital, and within a word only if that is long.
+_UNBROKEN = re.compile(r"[A-Z]{0,16}[^A-Z._:/-]{0,16}[._:/-]{0,4}")
 
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 

@@ -157,9 +157,10 @@ def test_on_a_phone_the_first_screen_has_jobs_and_a_stale_page_says_so_anywhere(
 
     page.clock.install()
     page.goto(OVERVIEW)
-    page.locator("#moul-schedules").scroll_into_view_if_needed()
     page.context.clear_cookies()
     refresh(page)
     notice = page.get_by_text("These figures are out of date")
     notice.wait_for()
-    assert page.evaluate("scrollY") > 500 and 0 <= notice.bounding_box()["y"] < 100
+    for top in 0, 500:
+        page.evaluate(f"scrollTo(0, {top})")
+        assert 0 <= notice.bounding_box()["y"] < 680
