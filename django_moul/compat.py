@@ -35,6 +35,23 @@ def is_watched(connection: Any) -> bool:
     )
 
 
+def part_that_prevents_paging(queryset: Any) -> str | None:
+    """What would be lost, or mean something else, if the queryset were read in pages of keys."""
+    query = queryset.query
+    has_window = any(each.contains_over_clause for each in query.annotations.values())
+    parts = {
+        "a slice": query.is_sliced,
+        "an order; end it with order_by()": query.order_by or query.extra_order_by,
+        "reverse()": not query.standard_ordering,
+        "values() or values_list()": queryset._fields is not None,
+        "distinct() with fields": query.distinct_fields,
+        f"{query.combinator}()": query.combinator,
+        "select_for_update()": query.select_for_update,
+        "a window function": has_window or query.where.contains_over_clause,
+    }
+    return next((part for part, is_there in parts.items() if is_there), None)
+
+
 # Keeping handlers' connections between jobs. A wrapper is what `connections[alias]` returns.
 
 

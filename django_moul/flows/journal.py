@@ -17,7 +17,9 @@ from django_moul.core.outcomes import Claim
 from django_moul.db import Database, chunks
 from django_moul.exceptions import ClaimLost
 
-Kind = Literal["step", "failure", "patch", "enqueue", "undo", "sleep", "event", "children"]
+Kind = Literal[
+    "step", "failure", "patch", "each", "cursor", "enqueue", "undo", "sleep", "event", "children"
+]
 WAITS = ("sleep", "event", "children")
 
 NAME = validation.text(

@@ -48,7 +48,7 @@ class Replay:
         for entry in self._entries:
             if entry.kind == "patch":
                 self._patches[entry.name, entry.value] = entry
-            else:
+            elif entry.kind != "cursor":  # That is no answer, and `each.py` reads it for itself.
                 self._by_name[entry.name].append(entry)
             if entry.kind in WAITS:
                 self._last_wait = entry
@@ -362,5 +362,9 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def _a(kind: str) -> str:
-    names = {"event": "a wait for an event", "children": "a wait for children"}
+    names = {
+        "event": "a wait for an event",
+        "children": "a wait for children",
+        "each": "a call of each()",
+    }
     return names.get(kind) or f"{'an' if kind in ('enqueue', 'undo') else 'a'} {kind}"

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, overload
 
 from asgiref.sync import iscoroutinefunction
+from django.db.models import Manager, Model, QuerySet
 from django.utils.functional import cached_property
 
 from django_moul import serialization, validation
@@ -19,6 +20,7 @@ from django_moul.exceptions import ChildFailed, InvalidJob
 from django_moul.flows import child_results, events, failures, journal, undo, values
 from django_moul.flows.child_results import Children, check_prepared
 from django_moul.flows.children import ChildrenWait
+from django_moul.flows.each import DEFAULT_SIZE, Walk
 from django_moul.flows.emitting import Event, check_names
 from django_moul.flows.inbox import Inbox
 from django_moul.flows.journal import Entry, Kind
@@ -39,6 +41,7 @@ from django_moul.options import Duration
 
 P = ParamSpec("P")
 T = TypeVar("T")
+M = TypeVar("M", bound=Model)
 
 When = Literal["completed", "finished"]
 Until = Duration | datetime  # How long, or until when.
@@ -120,6 +123,30 @@ class RunningJob(PlainJob):
                 "then its arguments, without calling it."
             )
         return Step(self.replay, name, values.codec_of(function))
+
+    def each(
+        self,
+        name: str,
+        queryset: QuerySet[M] | Manager[M],
+        function: Callable[[M], object],
+        size: int = DEFAULT_SIZE,
+    ) -> int:
+        """Call a function for each row, making its writes exactly once, and count the rows."""
+        self._check_not_on_loop(name)
+        self.replay.check_can_stop(name, "walk rows")
+        walk = self._refusing(Walk, self.replay, name, queryset, function, size)
+        count: int = Step(self.replay, name, serialization.PLAIN, "each").take(walk.run)
+        return count
+
+    async def aeach(
+        self,
+        name: str,
+        queryset: QuerySet[M] | Manager[M],
+        function: Callable[[M], object],
+        size: int = DEFAULT_SIZE,
+    ) -> int:
+        """The function is sync here too, since it runs in a transaction."""
+        return await on_thread(self.each, name, queryset, function, size)
 
     def enqueue(self, name: str, job: Prepared) -> str:
         """Enqueue a job exactly once, and return its id. It is not a child, and is not awaited."""
@@ -339,7 +366,7 @@ class RunningJob(PlainJob):
         if is_on_event_loop():
             self.replay.refuse(
                 f"Step {step!r} would block the event loop. In an async handler, await astep, "
-                "asleep, await_for, arun, arun_many, aenqueue or aundo."
+                "asleep, await_for, arun, arun_many, aeach, aenqueue or aundo."
             )
 
     # For the engine, once the handler has ended. `error` is what it raised.

@@ -61,6 +61,7 @@ class PlainJob:
     saw_cancel = False  # Storing a step can show a cancel before the node has noticed it.
     a_thread_was_told_to_stop = False  # One without our context, so it may belong to any step.
     reported: tuple[float, float | None, str] | None = None
+    stored_progress: object = None  # The last value of `reported` that was written.
 
     def __init__(self, claim: Claim) -> None:
         self.claim = claim
@@ -128,6 +129,13 @@ class PlainJob:
         text = str(message)
         text = text and storable(text, MAX_PROGRESS_MESSAGE, self.masker)
         self.reported = (_number(done), None if total is None else _number(total), text)
+
+    @property
+    def progress_json(self) -> str | None:
+        if not self.reported:
+            return None
+        done, total, message = self.reported
+        return serialization.dumps({"done": done, "total": total, "message": message})
 
     def upstream(self) -> list[after.Upstream]:
         """The id, state and result of each job in `after`, in that order."""

@@ -87,7 +87,8 @@ JOIN_WAITS: list[Any] = [
 PART_WAITS: list[Any] = [
     f"""INSERT INTO moul_wait (job_id, name, {LISTED})
     SELECT job_id, name, {WITH_NAMES} FROM moul_step WHERE started_at IS NOT NULL""",
-    "DELETE FROM moul_step WHERE finished_at IS NULL OR kind IN ('failure', 'patch', 'undo')",
+    """DELETE FROM moul_step
+    WHERE finished_at IS NULL OR kind IN ('failure', 'patch', 'undo', 'cursor')""",
 ]
 
 

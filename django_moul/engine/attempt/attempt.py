@@ -52,7 +52,6 @@ class Attempt(RunningJob):
     waited = 0.0  # Seconds from when the job was due until it started.
     outcome: Outcome | None = None
     task: runtime.Task[None] | None = None
-    stored_progress: object = None
     thread = 0
     cell = 0  # Where the node's ledger has it.
     subprocesses: tuple[asyncio.SubprocessTransport, ...] = ()
@@ -111,13 +110,6 @@ class Attempt(RunningJob):
     @property
     def is_stuck(self) -> bool:
         return time.monotonic() > min(self.deadline, self.interrupted_at) + STUCK_AFTER
-
-    @property
-    def progress_json(self) -> str | None:
-        if not self.reported:
-            return None
-        done, total, message = self.reported
-        return serialization.dumps({"done": done, "total": total, "message": message})
 
     # Each way to end gives the outcome, which the dispatcher will record.
 
