@@ -23,7 +23,8 @@ COUNT_SECONDS = 0.15  # Once the page is full, more matches only improve the cou
 STRETCH_SECONDS = 0.05  # Stretches grow until one takes this long.
 
 FIRST_STRETCH = 5_000  # In jobs, as are the following.
-LONGEST_STRETCH = 40_000
+LONGEST_STRETCH = 80_000
+LONGEST_STRETCH_OF_TEXT = 20_000  # The next jobs may all have long tracebacks to read.
 MAX_CANDIDATES = 1001  # Read from a stretch at one time.
 MAX_SORTED = 200_000  # Up to so many in the chosen states, sorting them beats walking the table.
 
@@ -113,11 +114,12 @@ def _candidates(filters: Filters, search: Search, before: Position | None) -> It
         yield from _sort([jobs.filter(state=state) for state in filters.states], before)
         return
     size = FIRST_STRETCH
+    longest = LONGEST_STRETCH_OF_TEXT if search.reads_text else LONGEST_STRETCH
     while before:
         began = time.monotonic()
         found, before = _stretch(in_states, before, size)
         if time.monotonic() - began < STRETCH_SECONDS:
-            size = min(2 * size, LONGEST_STRETCH)
+            size = min(2 * size, longest)
         yield found, before
 
 
@@ -165,10 +167,13 @@ def _indexes_hold_few(filters: Filters) -> bool:
     allowed = MAX_SORTED
     for state in filters.states:
         index, columns = _INDEXES[state]
-        served = {column: filters.names[column] for column in columns if column in filters.names}
-        equal = "".join(f" AND {column} = ?" for column in served)
+        names = {column: filters.names[column] for column in columns if column in filters.names}
+        served: dict[str, object] = {f" AND {column} = ?": name for column, name in names.items()}
+        if state == "completed" and filters.completed_since:
+            served[" AND completed_at >= ?"] = filters.completed_since
+        tests = "".join(served)
         # The state is spelt out so that a partial index applies.
-        entries = f"SELECT 1 AS one FROM moul_job @index({index}) WHERE state = '{state}'{equal}"
+        entries = f"SELECT 1 AS one FROM moul_job @index({index}) WHERE state = '{state}'{tests}"
         sql = f"SELECT COUNT(*) FROM ({entries} LIMIT ?) AS entries"
         allowed -= database().column(sql, *served.values(), allowed)[0]
         if allowed <= 0:

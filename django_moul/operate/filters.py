@@ -8,6 +8,8 @@ from datetime import UTC, date, datetime, time, timedelta
 from itertools import product
 
 from django.db.models import Q
+from django.db.models.functions import Lower
+from django.db.models.lookups import In
 from django.utils import timezone
 
 from django_moul import options, validation
@@ -58,7 +60,10 @@ class Filters:
 
     def jobs(self) -> JobQuerySet:
         jobs = self.jobs_in_any_state()
-        return jobs.filter(_is_among(self.states)) if self.state else jobs
+        if not self.state:
+            return jobs
+        # SQLite uses a partial index for one state, or for an OR of them, but not for IN.
+        return jobs.filter(Q(*(("state", state) for state in self.states), _connector=Q.OR))
 
     def jobs_in_any_state(self) -> JobQuerySet:
         """The jobs that pass every other filter, for a caller that tests the state itself."""
@@ -83,18 +88,14 @@ class Filters:
 
 
 def has_state(name: str) -> Q:
-    """The name is one of `STATES`."""
-    return _is_among(FAILURES[name]) & _HAS_FAILED if name in FAILURES else Q(state=name)
+    """The name is one of `STATES`. Only with the function will a planner walk the jobs by age."""
+    has_failed = _HAS_FAILED if name in FAILURES else Q()
+    return Q(In(Lower("state"), FAILURES.get(name, [name]))) & has_failed
 
 
 def has_parent(job_id: str) -> Q:
     links = Dependency.objects.filter(job_id=job_id, step__isnull=False)
     return Q(pk__in=links.values("upstream_id"))
-
-
-def _is_among(states: tuple[str, ...]) -> Q:
-    """SQLite uses a partial index for one state, or for an OR of them, but not for IN."""
-    return Q(*(("state", state) for state in states), _connector=Q.OR)
 
 
 def parse(given: Mapping[str, str | None]) -> Filters:

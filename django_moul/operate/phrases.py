@@ -15,8 +15,10 @@ MAX_PIECES = 8  # Of a phrase. Each is another pass over the text of every likel
 
 # Where a page leaves something out.
 GAPS = re.compile(f"{GAP}|{re.escape(MASK)}")
-# What is stored just as it is shown. That rules out JSON's punctuation, and an argument's name.
-_PIECE = re.compile(r"""[^\s"\\=:,\[\]{}]++(?!=|":)""")
+# What is stored just as it is shown. An error's class and its message have no colon between them,
+# and arguments may be stored without their names.
+_PIECE_OF_AN_ERROR = re.compile(r"[^\s:]+")
+_PIECE_OF_DATA = re.compile(r"""[^\s"\\=:,\[\]{}]++(?!=|":)""")
 _NOT_INSIDE_A_WORD = r"(?!(?<=\w)\w)"
 _ASCII_RUN = re.compile(r"[\0-\x7f]*")
 # This is the one capital that becomes two characters, which no database takes for it.
@@ -38,10 +40,9 @@ class Phrase:
         self._patterns = [
             re.compile(edge + " ?".join(map(re.escape, part.split())) + edge) for part in parts
         ]
-        pieces = sorted({piece for part in parts for piece in _PIECE.findall(part)})
-        # Like errors differ in their numbers, so those rule out the most jobs.
-        pieces.sort(key=lambda piece: (not any(map(str.isdigit, piece)), -len(piece)))
-        self.pieces = pieces[:MAX_PIECES]  # Any text that holds the phrase holds each of these.
+        # The stored text of an error, or of data, holds each of these if it holds the phrase.
+        self.pieces_of_an_error = _telling(_PIECE_OF_AN_ERROR.findall(" ".join(parts)))
+        self.pieces_of_data = _telling(_PIECE_OF_DATA.findall(" ".join(parts)))
 
     def is_in(self, text: str) -> bool:
         text = folded(text)
@@ -54,29 +55,40 @@ class Phrase:
         return True
 
 
+def _telling(pieces: list[str]) -> list[str]:
+    """Like errors differ in their numbers, so the pieces with most digits rule out most jobs."""
+    ranked = sorted(
+        set(pieces), key=lambda piece: (sum(map(str.isdigit, piece)), len(piece), piece)
+    )
+    return ranked[::-1][:MAX_PIECES]
+
+
 def as_json(text: str) -> str:
     """Text as it is written inside a JSON string."""
     return serialization.dumps(text)[1:-1]
 
 
-def json_holds(column: F | Func, text: str) -> Q:
+def json_holds(column: F | Func, text: str, is_long: bool = False) -> Q:
     """As `holds`, for a column of JSON. The text may have been copied with its escapes."""
-    return Q(*(holds(column, each) for each in {text, as_json(text)}), _connector=Q.OR)
+    return Q(*(holds(column, each, is_long) for each in {text, as_json(text)}), _connector=Q.OR)
 
 
-def holds(column: F | Func, text: str) -> Q:
+def holds(column: F | Func, text: str, is_long: bool = False) -> Q:
     """Whether a column may hold folded text, in any letter case."""
     if _LOWERED_DOTTED_I in text:
-        return Q(*(holds(column, part) for part in text.split(_LOWERED_DOTTED_I)))
+        return Q(*(holds(column, part, is_long) for part in text.split(_LOWERED_DOTTED_I)))
     spellings = [_spellings(letter) for letter in text]
     if all(
         letter.isascii() or len(each) == 1 for letter, each in zip(text, spellings, strict=True)
     ):
-        return Q(Contains(_AsciiLower(column), text))
+        contains = _LongTextContains if is_long else Contains
+        return Q(contains(_AsciiLower(column), text))
     # The databases agree on the case of ASCII letters only. A pattern is portable but slow, so a
     # quick test goes before it.
     pattern = "".join(f"({'|'.join(map(re.escape, each))})" for each in spellings)
-    return holds(column, max(_ASCII_RUN.findall(text), key=len)) & Q(Regex(column, pattern))
+    return holds(column, max(_ASCII_RUN.findall(text), key=len), is_long) & Q(
+        Regex(column, pattern)
+    )
 
 
 def ends_with(column: F, text: str) -> Q:
@@ -100,3 +112,10 @@ class _AsciiLower(Func):
     def as_postgresql(self, compiler: Any, connection: Any) -> Any:
         # Another collation would take several times as long.
         return self.as_sql(compiler, connection, template='LOWER(%(expressions)s COLLATE "C")')
+
+
+class _LongTextContains(Contains):
+    def as_sqlite(self, compiler: Any, connection: Any) -> Any:
+        # LIKE is the quicker on short text, but takes twice as long on a traceback.
+        column, params = self.process_lhs(compiler, connection)
+        return f"INSTR(LOWER({column}), %s) > 0", [*params, self.rhs]

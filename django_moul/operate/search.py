@@ -155,19 +155,26 @@ class Search:
         """Whether only the jobs in `ids` can match."""
         return self.terms is not None and bool(self.ids) and not self.terms.words
 
+    @property
+    def reads_text(self) -> bool:
+        terms = self.terms
+        return terms is None or bool(terms.words or terms.values or terms.tags)
+
     def narrow(self, jobs: JobQuerySet) -> JobQuerySet:
         """The jobs that might match, as far as the database can tell."""
-        pieces = self.phrase.pieces if self.phrase else []
-        if self.terms is None:
-            return jobs.filter(*(_in_data(piece) | _in_errors(piece) for piece in pieces))
-        return jobs.filter(self.terms.might_match() | Q(*map(_in_errors, pieces)))
+        ways = [] if self.terms is None else [self.terms.might_match()]
+        if self.phrase:
+            ways.append(Q(*map(_in_errors, self.phrase.pieces_of_an_error)))
+        if self.phrase and self.terms is None:
+            ways.append(Q(*map(_in_data, self.phrase.pieces_of_data)))
+        # An empty condition lets every job through, but Django would drop it from an OR.
+        return jobs.filter(Q(*ways, _connector=Q.OR)) if all(ways) else jobs
 
     def keep_matches(self, ids: list[str]) -> list[str]:
         """Which of these jobs, found by `narrow`, really match. Their order is kept."""
-        terms = self.terms
-        if terms is not None and not (self.phrase or terms.words or terms.values or terms.tags):
+        if not self.reads_text:
             return ids
-        columns = terms.columns if terms is not None else []
+        columns = self.terms.columns if self.terms is not None else []
         has_columns = ExpressionWrapper(Q(*columns), BooleanField()) if columns else Value(True)
         jobs = Job.objects.only(*_READ, *_READ_AS_JSON).annotate(has_columns=has_columns)
         steps = masked.step_values(ids)
@@ -381,7 +388,7 @@ def _in_data(text: str) -> Q:
 
 def _in_errors(text: str) -> Q:
     return Q(error__isnull=False) & (
-        holds(F("cause"), text) | json_holds(AsWritten("errors"), text)
+        holds(F("cause"), text) | json_holds(AsWritten("errors"), text, is_long=True)
     )
 
 

@@ -222,7 +222,7 @@ def test_a_search_that_cannot_be_made_says_why(text, why):
 @pytest.mark.parametrize("filters", [{}, {"state": "available"}])
 @pytest.mark.parametrize("seconds", [0, 60])
 def test_paging_reaches_each_match_once_however_the_search_is_cut(monkeypatch, seconds, filters):
-    for name in "FIRST_STRETCH", "LONGEST_STRETCH", "MAX_CANDIDATES":
+    for name in "FIRST_STRETCH", "LONGEST_STRETCH_OF_TEXT", "MAX_CANDIDATES":
         monkeypatch.setattr(browse, name, 4)
     monkeypatch.setattr(browse, "JOBS_TESTED_AT_ONCE", 3)
     monkeypatch.setattr(browse, "SEARCH_SECONDS", seconds)
