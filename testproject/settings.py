@@ -20,7 +20,7 @@ INSTALLED_APPS = [
     "testproject.shop",
 ]
 
-MOUL = {"ADMIN_KEY": "test-admin-key-1234"}
+MOUL = {"ADMIN_KEY": "test-admin-key-1234", "IMPORTS": ["testproject.shop.exports"]}
 
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
@@ -54,6 +54,8 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 TIME_ZONE = "UTC"
 STATIC_URL = "static/"
+MEDIA_URL = "media/"
+MEDIA_ROOT = BASE_DIR / "media"
 
 if django.VERSION >= (6, 1):
     MAILERS = {"default": {"BACKEND": "django.core.mail.backends.console.EmailBackend"}}

@@ -77,6 +77,7 @@ _PATHS = [
 ]
 _BY_NAME = {path.rpartition(".")[2]: path for path in _PATHS}
 _BY_NAME["schedule_actions"] = "django_moul.schedules.actions"
+_BY_NAME["watch_views"] = "django_moul.watch.views"
 _BY_NAME["pruning"] = "django_moul.operate.prune"
 
 

@@ -11,6 +11,7 @@ from django_moul.flows import children, events, holding, retention, runs, undo
 from django_moul.jobs import on_discard
 from django_moul.models import CeleryValue, MailPiece
 from django_moul.rules import admission, batches, expiry, fairness, limits, pauses, unique
+from django_moul.watch import chunks
 
 RULES: list[type[Rule]] = [
     expiry.Expiry,
@@ -22,6 +23,7 @@ RULES: list[type[Rule]] = [
     # The rules above may still leave jobs out, so these come last.
     admission.Rates,
     runs.Journals,
+    chunks.Withdrawal,
 ]
 
 # What acts on each kind of recheck. It is called if any of its kinds has fallen due.

@@ -24,6 +24,7 @@ from django_moul.flows.journal import WAITS, Entry, Kind
 from django_moul.flows.storing import Along, Storage
 from django_moul.jobs.context import PlainJob, running_step
 from django_moul.masking import LONGEST_STEP_VALUE
+from django_moul.watch.chunks import Stream
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ class Failed(NamedTuple):
 class Replay:
     def __init__(self, job: PlainJob, storage: Storage) -> None:
         self.job = job
+        self.stream = Stream(job.claim)
         self._storage = storage
         self._entries: list[Entry] = job.claim.journal or []
 
@@ -56,7 +58,7 @@ class Replay:
         self._passed = 0  # The furthest position in the past that this run has got to.
 
         # The present.
-        self.position = self._end_of_past  # Of the newest entry.
+        self.position = self._end_of_past  # Of the newest entry, whether it is stored yet or not.
         self.running: set[str] = set()  # The steps that have begun and not ended.
         self._positions = count(self._end_of_past + 1)
         self._used: set[str] = set()
@@ -164,6 +166,7 @@ class Replay:
                     "a later run might let finish. Put the timeout inside the step."
                 )
         self._passed = self._end_of_past
+        self.stream.go_on()
 
     def failures_behind(self, name: str, task: object = None) -> list[Entry]:
         """The unstored failures from which the handler goes on, if it takes this step."""
@@ -184,7 +187,9 @@ class Replay:
     def new(self, name: str, kind: Kind, **columns: Any) -> Entry:
         """An entry that follows all others. It is finished now, unless it is a wait."""
         now: dict[str, Any] = {"started_at" if kind in WAITS else "finished_at": transitions.now()}
-        return Entry(self.job.id, next(self._positions), name, kind, **(now | columns))
+        position = next(self._positions)
+        self.position = max(self.position, position)
+        return Entry(self.job.id, position, name, kind, **(now | columns))
 
     def store(self, entry: Entry, along: Along | None = None) -> None:
         """A step goes with its own earlier tries. Anything else goes on from every failure."""
@@ -200,6 +205,7 @@ class Replay:
     ) -> None:
         """Nothing was stored under this name, so the attempt may try it again."""
         self._used.discard(name)
+        self.stream.note_failed(name)
         self._raised_by_steps += failures.leaves(error)
         if failures.is_failure(error) and not (self.fault or self.job.is_stopping):
             entry = self.new(name, "failure")
@@ -230,11 +236,11 @@ class Replay:
 
     def _store(self, entries: list[Entry], along: Along | None) -> None:
         try:
+            self.stream.flush()  # No later run would send what came before an entry.
             self._storage.store(entries, along)
         except BaseException:
             self._put_back(entries)
             raise
-        self.position = max([self.position, *(entry.position for entry in entries)])
 
     def _put_back(self, entries: list[Entry]) -> None:
         """The handler has had these answers, so they are still to be stored."""

@@ -12,7 +12,7 @@ from asgiref.sync import iscoroutinefunction
 from django.db.models import Manager, Model, QuerySet
 from django.utils.functional import cached_property
 
-from django_moul import serialization, validation
+from django_moul import runtime, serialization, validation
 from django_moul.core import transitions
 from django_moul.core.outcomes import Suspension
 from django_moul.db import database
@@ -32,12 +32,13 @@ from django_moul.flows.storing import Storage
 from django_moul.flows.tasks import Tasks
 from django_moul.flows.waits import Sleep, Wait
 from django_moul.jobs import after_default, registry
-from django_moul.jobs.context import PlainJob
+from django_moul.jobs.context import PlainJob, running_step
 from django_moul.jobs.enqueue import enqueue_one
 from django_moul.jobs.insert import Prepared
 from django_moul.jobs.layers import current_scope, is_on_event_loop
 from django_moul.masking import Masker
 from django_moul.options import Duration
+from django_moul.watch import chunks
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -181,7 +182,13 @@ class RunningJob(PlainJob):
     async def aundo(self, name: str, job: Prepared) -> None:
         await on_thread(self.undo, name, job)
 
-    # These two make no query, so async code calls them as they are.
+    # These never block an event loop, so async code calls them as they are.
+
+    def stream(self, chunk: object) -> None:
+        """Send any JSON to those who watch the job. It is withdrawn if its work runs again."""
+        value, step, replay = chunks.encode(chunk), running_step(), self.replay
+        if step or not replay.is_replaying:
+            replay.stream.send(chunks.Chunk(value, step.name if step else None, replay.position))
 
     def patched(self, name: str) -> bool:
         """False in the part of its life that this job lived before the change, and true after."""
@@ -380,6 +387,7 @@ class RunningJob(PlainJob):
         self.replay.has_ended = True
         while self.replay.running and not self.is_stopping:
             time.sleep(POLL_SECONDS)
+        self.replay.stream.flush()
         if failure := self._conclude(error):
             self.replay.forget(failure)
 
@@ -387,6 +395,8 @@ class RunningJob(PlainJob):
         self.replay.has_ended = True
         while self.replay.running and not self.is_stopping:
             await asyncio.sleep(POLL_SECONDS)
+        if self.replay.stream.has_sent:
+            await runtime.protect_from_cancel(self.replay.stream.aflush)
         if failure := self._conclude(error):
             await on_thread(self.replay.forget, failure)
 

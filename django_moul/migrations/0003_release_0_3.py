@@ -348,4 +348,38 @@ class Migration(migrations.Migration):
             },
         ),
         *JOURNAL,
+        migrations.CreateModel(
+            name="Chunk",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "job",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=models.CASCADE,
+                        related_name="chunks",
+                        to="django_moul.job",
+                    ),
+                ),
+                ("number", models.BigIntegerField()),
+                ("step", django_moul.fields.NameField(max_length=190, null=True)),
+                ("position", models.IntegerField()),
+                ("value", django_moul.fields.AnyTextField(null=True)),
+            ],
+            options={
+                "db_table": "moul_chunk",
+                "abstract": False,
+                "default_permissions": (),
+                "base_manager_name": "objects",
+                "constraints": [
+                    models.UniqueConstraint(fields=("job", "number"), name="moul_chunk_once")
+                ],
+            },
+        ),
     ]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "CeleryValue",
+    "Chunk",
     "DeadLetter",
     "DeadNode",
     "Dependency",
@@ -36,6 +37,7 @@ __all__ = [
 if TYPE_CHECKING:
     from django_moul.models.celery import CeleryValue
     from django_moul.models.internal import (
+        Chunk,
         DeadNode,
         Dependency,
         Event,

@@ -322,6 +322,22 @@ class LogLine(Internal):
         ]
 
 
+class Chunk(Internal):
+    """One value that a handler streamed. See `watch/chunks.py`."""
+
+    job = models.ForeignKey(
+        Job, models.CASCADE, related_name="chunks", db_index=False, db_constraint=False
+    )
+    number = models.BigIntegerField()
+    step = NameField(max_length=190, null=True)
+    position = models.IntegerField()
+    value = AnyTextField(null=True)
+
+    class Meta(Internal.Meta):
+        db_table = "moul_chunk"
+        constraints = [models.UniqueConstraint(name="moul_chunk_once", fields=["job", "number"])]
+
+
 class Submission(Internal):
     """A form that has been sent, so that sending it again repeats its answer and not its action."""
 

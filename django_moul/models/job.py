@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from django.db import models, router
@@ -291,6 +292,18 @@ class Job(SavesChanges):
         from django_moul.operate import results
 
         return await results.await_(self, timeout)
+
+    def watch_url(
+        self,
+        *,
+        result: bool = False,
+        cancel: bool = False,
+        expires: Duration | datetime | None = None,
+    ) -> str:
+        """A signed URL for the job's state, progress and stream. By default it lasts a day."""
+        from django_moul.watch import links
+
+        return links.url_of(self, result=result, cancel=cancel, expires=expires)
 
 
 class Overview(Job):

@@ -15,7 +15,7 @@ DESCRIPTION = Path(__file__).parents[2] / "docs" / "openapi.yaml"
 
 def test_every_route_is_described():
     described = yaml.safe_load(DESCRIPTION.read_text())["paths"]
-    for route in urls.urlpatterns:
+    for route in [route for route in urls.urlpatterns if route.name != "watch"]:
         path = str(route.pattern).strip("^/?$").replace("(?P<", "{").replace(">[^/]+)", "}")
         assert described[f"/{path}"].keys() - {"parameters"} == route.callback.actions.keys() - {
             "head"

@@ -86,6 +86,9 @@ class BatchAttempt(Attempt):
     def upstream(self) -> NoReturn:
         self._refuse("upstream()")
 
+    def stream(self, chunk: object) -> NoReturn:
+        self._refuse("stream()")
+
     @property
     def replay(self) -> NoReturn:
         self._refuse("A step or a wait")
