@@ -198,7 +198,6 @@ class Replay:
         ]
         self._store([*self._take_unstored(earlier), entry], along)
         self._cancelled.discard(entry.name)
-        self._rolled_back.discard(entry.name)
 
     def note_raised(
         self, name: str, error: BaseException, is_beside: Callable[[object], bool] | None = None
