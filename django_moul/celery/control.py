@@ -118,7 +118,7 @@ _COMMANDS: dict[str, Callable[..., Answer]] = {
     "ping": _ping,
     "registered": _registered,
     "active": _active,
-    "reserved": lambda **ignored: lambda _: [],  # No node claims a task before it can start it.
+    "reserved": lambda **ignored: lambda _: [],  # A node holds a task back for 50 ms at most.
     "revoke": _revoke,
     "revoke_by_stamped_headers": _revoke_by_stamps,
 }

@@ -64,8 +64,9 @@ def _revoke(request: Any, job: Job, *, expired: bool) -> None:
     """Unlike Celery, this also tells the errbacks and the rest of a chain."""
     backend = request.task.backend
     revoking.forget(request.id)
+    has_started = job.attempt == job.max_attempts
     with suppress(NotImplementedError):  # The app keeps no results.
-        if job.attempt and backend.get_state(request.id) == states.SUCCESS:
+        if has_started and backend.get_state(request.id) == states.SUCCESS:
             return  # It finished before it could be stopped.
     context = Context(request.request_dict, **request.message.payload[2])
     backend.mark_as_failure(
@@ -75,9 +76,8 @@ def _revoke(request: Any, job: Job, *, expired: bool) -> None:
         store_result=request.store_errors,
         state=states.REVOKED,
     )
-    terminated = bool(job.attempt) and not expired
     signals.task_revoked.send(
-        request.task, request=context, terminated=terminated, signum=None, expired=expired
+        request.task, request=context, terminated=has_started, signum=None, expired=expired
     )
 
 

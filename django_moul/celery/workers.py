@@ -1,7 +1,7 @@
 """A worker for each task: sending its jobs, and running them through Celery's tracer.
 
-Every job has one attempt. So a stop waits for it, no node claims it ahead, and a crash never
-repeats it unasked. Celery's settings decide what happens next, in `losses.py`.
+A task's job cannot be repeated once it has started. So a stop waits for it, and a crash discards
+it. Celery's settings decide what happens next, in `losses.py`.
 """
 
 import inspect
@@ -80,6 +80,7 @@ def _worker_for(name: str) -> Worker[..., Any]:
     handler.__signature__ = _signature(task)  # type: ignore[attr-defined]
     given: dict[str, Any] = {
         "name": worker_name(name),
+        "retry_on": (),
         "on_discard": losses.report.name,
     }
     if task is None:  # Another program has the task, so no node here may claim to have it.
@@ -133,7 +134,7 @@ def _sender(message: Raw, queue: str) -> Worker[..., Any]:
     retries = {"retries": headers["retries"]} if headers.get("retries") else {}
     return _worker_for(headers["task"]).using(
         queue=queue,
-        max_attempts=1,
+        max_attempts=2,  # The second is for a task that was claimed ahead by a host that is lost.
         priority=int(message["properties"]["priority"] or 0),
         scheduled_at=_moment(headers.get("eta")),
         expires=_moment(headers.get("expires")),
@@ -194,6 +195,8 @@ def _run(arguments: Arguments) -> None:
     request = run.request = messages.request(arguments, on_reject=run.reject)
     if revoking.is_revoked(request):
         Job.objects.filter(pk=current_job().id).cancel()
+        return
+    if not current_job().forbid_repeat():
         return
     _build_tracer(request.task)
     signals.task_received.send(sender=None, request=request)

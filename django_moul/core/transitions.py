@@ -27,9 +27,8 @@ _HAS_ON_DISCARD = f"""REPLACE(meta, '"{ON_DISCARD_META_KEY}":', '') != meta"""
 _BY_ITS_HANDLER = f"{Discard.__module__}.{Discard.__qualname__}"
 
 Change = dict[str, Any]  # New values by column; `failure` stands for the columns that record one.
-Kind = Literal[
-    "discarded", "gate", "upstream", "dependant", "topic", "waiter"
-]  # What a recheck is about.
+# What a recheck is about.
+Kind = Literal["discarded", "gate", "upstream", "dependant", "topic", "waiter"]
 
 
 class Row(Struct):

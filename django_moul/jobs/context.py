@@ -137,6 +137,19 @@ class PlainJob:
         done, total, message = self.reported
         return serialization.dumps({"done": done, "total": total, "message": message})
 
+    def forbid_repeat(self) -> bool:
+        """From here on, treat the job as if its `max_attempts` were 1.
+
+        False if the job has been cancelled or lost, in which case the handler should return.
+        """
+        only = "AND claim = ? AND cancelled_at IS NULL"
+        if self.cancelled:
+            return False
+        if not database().update([self.id], only, self.claim.token, attempt=1, max_attempts=1):
+            return False
+        self.claim.attempt = self.claim.max_attempts = 1
+        return True
+
     def upstream(self) -> list[after.Upstream]:
         """The id, state and result of each job in `after`, in that order."""
         return after.upstream(database(), self.claim)

@@ -23,6 +23,7 @@ from django_moul.core.failures import Failure
 from django_moul.core.outcomes import Claim, Ending, Outcome, is_final
 from django_moul.engine.attempt.job_logging import LogBuffer, log_failure
 from django_moul.engine.attempt.rows import loading_first
+from django_moul.engine.shared import Ledger
 from django_moul.exceptions import CannotRun, Discard, InvalidJob, Requeue, Retry, Snooze
 from django_moul.flows.failures import leaves
 from django_moul.flows.running_job import RunningJob
@@ -44,6 +45,7 @@ class Surroundings(NamedTuple):
     # What goes between the project's middleware, if there is any, and the handler.
     innermost: Sequence[Callable[[Any], Any]] = ()
     step_writer: StepWriter | None = None
+    ledger: Ledger | None = None
 
 
 class Attempt(RunningJob):
@@ -106,6 +108,12 @@ class Attempt(RunningJob):
         self.thread = threading.get_ident()
         if self.claim.timeout:
             self.deadline = self.started + self.claim.timeout
+
+    def forbid_repeat(self) -> bool:
+        is_ours = super().forbid_repeat()
+        if self.surroundings.ledger:  # It tells the supervisor which jobs a stop must wait for.
+            self.surroundings.ledger.note_start(self.cell, self.claim)
+        return is_ours
 
     @property
     def is_stuck(self) -> bool:

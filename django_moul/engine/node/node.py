@@ -117,7 +117,9 @@ class Node:
         self._slots = Slots(
             config.concurrency, group, threads, self._orm_threads, self._file.ledger
         )
-        surroundings = Surroundings([self._orm_threads.left_open_check], StepWriter())
+        surroundings = Surroundings(
+            [self._orm_threads.left_open_check], StepWriter(), self._file.ledger
+        )
         self._dispatcher = Dispatcher(name, config, self._shared, fifo, self._slots, surroundings)
         self._monitor = Monitor(self._assignment, self._shared, self._slots, self._dispatcher)
         self._dispatcher_thread = DatabaseThread("moul-dispatcher")

@@ -8,4 +8,8 @@ DIFFERENCES = {
         "test_asyncresult_forget_cancels_subscription",
         "test_asyncresult_get_cancels_subscription",
     )
+} | {
+    "test_canvas.py::test_chord::test_chord_on_error": (
+        "It ends by reading the chord's parts from Redis itself. All that it checks before holds."
+    )
 }

@@ -52,6 +52,29 @@ def test_requeue_refuses_what_the_job_cannot_become(wrong):
         drain()
 
 
+def test_a_job_is_not_retried_once_it_has_forbidden_that():
+    @worker(name="once", backoff=lambda attempt: 0)
+    def once():
+        if current_job().attempt == 2:
+            assert current_job().forbid_repeat()
+        raise OSError
+
+    job = once.enqueue()
+    assert drain(raise_errors=False) == 2
+    assert Job.objects.get(pk=job.id).state == "discarded"
+
+
+def test_forbid_repeat_tells_a_cancelled_job_not_to_go_on():
+    @worker(name="late")
+    def late():
+        Job.objects.cancel()
+        record("may go on", answer=current_job().forbid_repeat())
+
+    late.enqueue()
+    drain()
+    assert happened("may go on", answer=False)
+
+
 def test_on_discard_follows_each_discard_that_the_handler_did_not_choose():
     mine = fragile.using(queue="mine", meta={"tenant": 7})
     cancelled = mine.enqueue()
