@@ -72,7 +72,8 @@ def check_results(report):
         assert rows["published"] == ["completed", 2, None]
         assert rows["announced"] == ["completed", 1, [texts[customer], "/shop/notes/", july]]
         visible = [texts[customer]] if HAS_TENANTS else list(texts.values())
-        assert rows["reviewed"] == ["completed", 2, ["the editor", *visible]]
+        # Its first attempt failed, but attempts count afresh after a page of `each`.
+        assert rows["reviewed"] == ["completed", 1, ["the editor", *visible]]
         # The ORM's log handler wrote each failure to the customer's own schema.
         logged = [job_id for job_id, message in report.logs[customer] if "failed on" in message]
         assert logged.count(report.jobs[customer]["published"]) == 1

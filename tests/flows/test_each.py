@@ -15,7 +15,9 @@ from django_moul import InvalidJob, current_job, worker
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests.app.models import Counter, Item, Reading, Ticket
+from tests.app.workers import echo
 from tests.events import happened, reaches, record, until
+from tests.processes import is_alive
 
 
 def visit(row):
@@ -66,6 +68,17 @@ def test_an_async_handler_can_walk(db):
 
     make_items(3)
     assert (ended(walk.enqueue()).result, visits()) == (3, [1, 1, 1])
+
+
+def test_a_job_that_the_function_enqueues_commits_with_its_page(db):
+    keys = make_items(3)
+
+    def function(item):
+        echo.enqueue(item.pk)
+        assert item.pk != keys[2] or current_job().attempt > 1
+
+    assert ended(start(lambda job: job.each("items", Item.objects, function))).result == 3
+    assert [event.value for event in happened("ran")] == keys
 
 
 def test_no_rows_make_a_count_of_zero(db):
@@ -234,7 +247,7 @@ def test_pages_could_not_commit_inside_a_transaction(db):
 # On real workers
 
 
-@worker
+@worker(backoff=lambda attempt: 0)
 def backfill(size: int = 100, pause: float = 0, obedient: bool = False):
     def function(item):
         time.sleep(pause)
@@ -286,6 +299,14 @@ def test_a_page_is_undone_if_the_job_is_no_longer_this_attempts(site):
     assert visits() == [0]
 
 
+@pytest.mark.on("postgresql")
+def test_reporting_progress_fails_no_page_at_a_strict_isolation_level(site):
+    make_items(100)
+    job = backfill.enqueue(pause=0.02)
+    site.burst(DATABASES={"default": site.database | {"OPTIONS": {"isolation_level": 3}}})
+    assert not reaches(job, "completed").errors
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_each_row_is_changed_once_through_twenty_kills(site):
@@ -297,8 +318,9 @@ def test_each_row_is_changed_once_through_twenty_kills(site):
         before = done(job)
         until(lambda before=before: done(job) > before, 60)
         time.sleep(chance.random() * 0.02)  # To any point in a page.
-        for node in process.nodes:
+        nodes = process.nodes
+        for node in nodes:
             node.send_signal(signal.SIGKILL)
-        until(lambda: Job.objects.get(pk=job.pk).state != "executing" or not process.nodes)
+        until(lambda nodes=nodes: not any(map(is_alive, nodes)))
     assert job.get_result(120) == rows
     assert visits() == [1] * rows

@@ -50,4 +50,6 @@ def announce(note: Note):
 async def review(editor):
     if current_job().attempt == 1:
         raise LookupError("The reviewer is out.")
-    return [editor, *[note.text async for note in Note.objects.order_by("pk")]]
+    texts = []
+    await current_job().aeach("notes", Note.objects.all(), lambda note: texts.append(note.text))
+    return [editor, *texts]
