@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache, lru_cache
 from itertools import chain, islice
-from typing import Any, ClassVar, TypeVar
+from operator import itemgetter
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from django.db import transaction
 
@@ -22,6 +23,7 @@ R = TypeVar("R")
 Keys = Sequence[Sequence[str | int]]
 
 CHUNK = 1000  # Rows that one transaction changes, so that none holds locks for long.
+LANE_ORDER = "scheduled_at, sequence"
 EVERY_VALUE = 2**31 - 1
 # Keys share this many locks, so that a cluster cannot fill PostgreSQL's table of them.
 KEY_LOCKS = 2048
@@ -34,6 +36,14 @@ USUAL_SPELLINGS = {"args": "args"}  # For a database that has no word of its own
 
 class Sql(str):
     """An expression, as opposed to a value, for `Database.update`."""
+
+
+class Lanes(NamedTuple):
+    """A range of lanes, with some left out."""
+
+    after: str
+    last: str
+    without: Collection[str]
 
 
 @dataclass
@@ -84,6 +94,7 @@ class Database:
     def __init__(self, connection: Any) -> None:
         self.connection = connection
         self.outbox: Outbox | None = None
+        self._clock = 0.0
         self._afterwards: list[Callable[[], object]] | None = None
 
     # Statements
@@ -163,6 +174,27 @@ class Database:
     ) -> Sequence[Any]:
         raise NotImplementedError
 
+    def lane_heads(
+        self, columns: str, source: str, *params: Any, lanes: Lanes, count: int, lock: bool
+    ) -> list[Any]:
+        """The first job in each of the first `count` lanes that have one.
+
+        `columns` end in the lane, and `lock` is as for `fronts`.
+        """
+        heads: list[Any] = []
+        after = lanes.after
+        while wanted := count - len(heads):
+            page = wanted + len(lanes.without)
+            found = self.distinct("lane", source, *params, after=after, most=page)
+            chosen = [lane for lane in found if lane <= lanes.last and lane not in lanes.without]
+            keys = [(*params, lane) for lane in chosen[:wanted]]
+            rows = self.fronts(columns, f"{source} AND lane = ?", LANE_ORDER, keys, 1, lock=lock)
+            heads += sorted(rows, key=itemgetter(-1))
+            if len(chosen) < wanted:
+                break
+            after = chosen[wanted - 1]
+        return heads
+
     def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
         """Values go as they are, so pass times through `adapt` first."""
         if len(rows) == 1:
@@ -216,6 +248,10 @@ class Database:
                 self.update(ids, **to | {column: value})
         else:
             self.update(by_id, **to | {column: by_id})
+
+    def update_where(self, table: str, column: str, value: Any, where: str, *params: Any) -> None:
+        """Change rows that only the caller ever changes."""
+        self.execute(f"UPDATE {table} SET {column} = ? WHERE {where}", value, *params)
 
     def delete(self, table: str, ids: list[Any]) -> None:
         self.execute(f"DELETE FROM {table} WHERE id @in_list", ids)
@@ -324,8 +360,13 @@ class Database:
         return numbers
 
     def clock(self) -> float:
-        """Seconds since 1970 by the database, which all hosts agree on."""
-        return float(self.rows("SELECT @clock")[0][0])
+        """Seconds since 1970 by the database, which all hosts agree on.
+
+        It is read only once in a `collecting` block.
+        """
+        if not (self.outbox and self._clock):
+            self._clock = float(self.rows("SELECT @clock")[0][0])
+        return self._clock
 
     # Connections
 
@@ -365,6 +406,7 @@ class Database:
     def collecting(self) -> Iterator[Outbox]:
         """Keep back this block's notifications and rechecks, for the caller to deal with."""
         self.outbox = Outbox()
+        self._clock = 0
         try:
             yield self.outbox
         finally:

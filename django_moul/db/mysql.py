@@ -57,6 +57,11 @@ class MySQL(Database):
         given = [value for key in keys for value in (*key, depth)]
         return self.rows(" UNION ALL ".join([front] * len(keys)), *given)
 
+    def update_where(self, table: str, column: str, value: Any, where: str, *params: Any) -> None:
+        # By id, since a search would wait for the neighbouring rows that others are adding.
+        ids = self.column(f"SELECT id FROM {table} WHERE {where}", *params)
+        self.update(ids, table=table, **{column: value})
+
     def delete(self, table: str, ids: list[Any]) -> None:
         # Given a list it scans a small table, whatever the hint, and waits for others' rows.
         for some in chunks(ids):
@@ -96,6 +101,7 @@ class MySQL(Database):
             raise ImproperlyConfigured(
                 "Jobs need SKIP LOCKED, which this server lacks. Use MariaDB 10.6+ or MySQL 8+."
             )
+        self._add_lock_rows()  # Now, since nodes would have to wait for whichever added them.
 
     def dedicate(self) -> None:
         super().dedicate()

@@ -1,14 +1,22 @@
 """PostgreSQL, with no session state that a pooler would mislay."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
 from typing import Any
 
 from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
 from django_moul import compat, serialization
-from django_moul.db.base import MAX_LISTED_IDS, MAX_VALUE_CHARACTERS, Database, Keys, chunks
+from django_moul.db.base import (
+    LANE_ORDER,
+    MAX_LISTED_IDS,
+    MAX_VALUE_CHARACTERS,
+    Database,
+    Keys,
+    Lanes,
+    chunks,
+)
 from django_moul.timing import timing
 
 LOCK_CLASS = 0x6D6F756C  # The first half of each advisory lock's key: "moul" in ASCII.
@@ -42,6 +50,20 @@ class PostgreSQL(Database):
         front = f"SELECT {columns} FROM {source} ORDER BY {order} LIMIT ? {locking}"
         sql = f"SELECT front.* FROM {each}, LATERAL ({front}) AS front"
         return self.rows(sql, *map(list, zip(*keys, strict=True)), depth)
+
+    def lane_heads(
+        self, columns: str, source: str, *params: Any, lanes: Lanes, count: int, lock: bool
+    ) -> list[Any]:
+        # The lanes are stepped through only as far as the LIMIT needs.
+        following = f"SELECT lane FROM {source} AND lane > name ORDER BY lane LIMIT 1"
+        head = f"SELECT {columns} FROM {source} AND lane = name ORDER BY {LANE_ORDER} LIMIT 1"
+        sql = f"""WITH RECURSIVE found(name, is_lane) AS (
+                SELECT ?::text COLLATE "C", FALSE UNION ALL
+                SELECT lane::text, TRUE FROM found, LATERAL ({following}) AS next WHERE lane <= ?
+            ) SELECT head.* FROM found, LATERAL ({head} {"@skip_locked" if lock else ""}) AS head
+            WHERE is_lane AND name != ALL(?::text[]) LIMIT ?"""
+        given = (lanes.after, *params, lanes.last, *params, list(lanes.without), count)
+        return list(self.rows(sql, *given))
 
     def _own_values(self, table: str, column: str, by_id: dict[Any, Any]) -> tuple[str, list[Any]]:
         # The values travel as JSON, and the table's row type gives them the column's type.
@@ -94,14 +116,20 @@ class PostgreSQL(Database):
         if not (is_ours and self.connection.settings_dict["AUTOCOMMIT"]):
             return  # The transaction is the project's.
         is_engine = hasattr(self.connection, "is_dedicated")
-        self.start_transaction(_engine_settings() if is_engine else "")
+        needs_settings = is_engine and not self._has_own_session
+        self.start_transaction(_engine_settings("SET LOCAL") if needs_settings else "")
+
+    @property
+    def _has_own_session(self) -> bool:
+        """Whether the session is known to be this connection's alone, and has our settings."""
+        return False
 
     def start_transaction(self, settings: str) -> None:
         with self.connection.wrap_database_errors:
             self.cursor().execute(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;{settings}")
 
     def reading(self) -> AbstractContextManager[None]:
-        return self.transaction()
+        return nullcontext() if self._has_own_session else self.transaction()
 
     def _lock_numbers(self, numbers: list[int], *, wait: bool) -> list[int]:
         each = "FROM unnest(?::int[]) AS number"
@@ -132,12 +160,14 @@ class Psycopg3(PostgreSQL):
     def driver_cursor(self) -> Any:
         return self.connection.Database.RawCursor(self.connection.connection)
 
+    @property
+    def _has_own_session(self) -> bool:
+        return self._is_direct and self._examined is self.connection.connection
+
     def send(self, cursor: Any, sql: str, params: Sequence[Any]) -> None:
         # A prepared statement belongs to a session, which a pooler would swap. It also keeps its
-        # first plan, which is right only under the planner settings of our own transactions.
-        has_own_session = self._is_direct and self._examined is cursor.connection
-        may_prepare = has_own_session and self._afterwards is not None
-        cursor.execute(sql, params, prepare=None if may_prepare else False)
+        # first plan, which is right only under our own planner settings.
+        cursor.execute(sql, params, prepare=None if self._has_own_session else False)
 
     def _insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
         # COPY would bypass the project's execute wrappers.
@@ -157,7 +187,7 @@ class Psycopg3(PostgreSQL):
             # A pooler makes up the process id, and would leave our LISTEN to its other clients.
             self._is_direct = self.column("SELECT pg_backend_pid()") == [driver.info.backend_pid]
             if self._is_direct:
-                self.execute("SET plan_cache_mode = force_generic_plan")
+                self.execute(f"SET plan_cache_mode = force_generic_plan; {_engine_settings('SET')}")
                 driver.prepare_threshold = 1  # Django turns preparing off, for fear of poolers.
             self._examined = driver
         return self._is_direct
@@ -174,13 +204,16 @@ class Psycopg3(PostgreSQL):
                 raise psycopg.OperationalError(result.error_message.decode(errors="replace"))
 
 
-def _engine_settings() -> str:
-    return (
+def _engine_settings(command: str) -> str:
+    settings = {
         # A queue's statistics are always stale, so the planner is kept to plain index scans. Those
         # also mark dead entries, so that the next scan skips them.
-        "SET LOCAL enable_sort = off; SET LOCAL enable_bitmapscan = off;"
-        "SET LOCAL enable_seqscan = off; SET LOCAL jit = off;"
-        f"SET LOCAL lock_timeout = '{timing().row_wait}s';"
+        "enable_sort": "off",
+        "enable_bitmapscan": "off",
+        "enable_seqscan": "off",
+        "jit": "off",
+        "lock_timeout": f"'{timing().row_wait}s'",
         # A frozen node is cut off, or its locks would keep its jobs from being rescued.
-        f"SET LOCAL idle_in_transaction_session_timeout = {timing().lease * 1000:.0f}"
-    )
+        "idle_in_transaction_session_timeout": f"{timing().lease * 1000:.0f}",
+    }
+    return "; ".join(f"{command} {name} = {value}" for name, value in settings.items())

@@ -98,8 +98,11 @@ def _park_beyond_limits(
 ) -> list[Claim]:
     """Park the jobs that may not start, and return the others. Their gates are locked."""
     db = request.db
-    left = {gate: allowance.jobs for gate, allowance in limits.allowances(db, limit_of).items()}
-    keys = [("waiting", gate, request.queue) for gate in left if left[gate] > 0]
+    one_of_each = {job.gate: job.id for job in jobs if job.gate}
+    usages = limits.usage(db, list(one_of_each.values()))
+    left = {gate: each.jobs for gate, each in limits.allowances(db, limit_of, usages).items()}
+    with_parked = [gate for gate in left if left[gate] > 0 and usages[gate].has_parked]
+    keys = [("waiting", gate, request.queue) for gate in with_parked]
     first_parked = {first.gate: first for first in gates.first_at(db, keys)}
     behind = _behind(db, [job.id for job in jobs if job.gate in first_parked], first_parked)
     admitted = []
@@ -151,14 +154,15 @@ class Rates(Rule):
 
     def note_started(self, db: Database, jobs: list[Claim], by: float) -> None:
         """Their periods can now run from when they really started."""
-        periods = {(job.token, job.gate): self._period(job) for job in jobs}
-        sql = "SELECT id, claim, gate FROM moul_rate_use WHERE claim @in_list"
-        by_end = defaultdict(list)
-        for use, token, gate in db.rows(sql, list({job.token for job in jobs})):
-            if (token, gate) in periods:
-                by_end[by + periods[token, gate]].append(use)
-        # By id, since on MySQL a search would wait for the rows that other nodes are adding.
-        db.update_groups("ends", by_end, table="moul_rate_use")
+        by_period = defaultdict(list)
+        for job in jobs:
+            by_period[self._period(job)].append(job)
+        # The expression keeps the search to the claims' few rows, and off the index of gates.
+        where = "claim @in_list AND COALESCE(gate, '') @in_list"
+        for period, alike in by_period.items():
+            tokens = list({job.token for job in alike})
+            names = list({job.gate for job in alike})
+            db.update_where("moul_rate_use", "ends", by + period, where, tokens, names)
 
     def _period(self, job: Claim) -> int:
         """0 if the job has no rate."""

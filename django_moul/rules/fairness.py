@@ -16,21 +16,23 @@ import secrets
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from django_moul.core.outcomes import COLUMNS, Claim, Ending, Outcome
 from django_moul.core.rules import Among, Request, Rule, Workers
 from django_moul.db import Database
+from django_moul.db.base import LANE_ORDER, Lanes
 from django_moul.options import PLAIN_LANE
 from django_moul.rules.limits import digest
 
 QUICK_SECONDS = 0.05  # Jobs this short may fill every slot, since nobody waits long for them.
 MOST_REMEMBERED = 10_000  # Lanes or priorities. Forgetting them costs only a little accuracy.
 
+_MANY = 10**6  # More lanes than there can be jobs executing.
 _DIGEST_LENGTH = 16
 _SHOWN_LENGTH = 47  # What is left of the column for the key itself.
 _AVAILABLE = "moul_job @index(moul_available) WHERE state = 'available' AND queue = ?"
+_NEXT_PRIORITY = f"SELECT priority FROM {_AVAILABLE} AND priority >= ? ORDER BY priority LIMIT 1"
 # The subquery keeps PostgreSQL from that state's own index, where it would search for the gate.
 _AT_GATE = "moul_job @index(moul_gated) WHERE gate = ? AND state = (SELECT '{}')"
 
@@ -81,8 +83,8 @@ class Fairness(Rule):
         queue = request.queue
         self._picks = {}
         jobs: list[Claim] = []
-        held = _executing(db, queue)
-        for priority in _priorities(db, queue):
+        held, first = _survey(db, queue)
+        for priority in _priorities(db, queue, first):
             start = self._last_served.get((queue, priority), self._start)
             lanes = _Lanes(db, COLUMNS, request.among.value, (queue, priority), held, lock=True)
             for row in lanes.deal(start, count - len(jobs)):
@@ -176,44 +178,35 @@ class _Lanes:
         self.ended: set[str] = set()  # The lanes that have no more jobs than have been read.
 
     def deal(self, start: str, count: int) -> list[Any]:
-        """The rows that get `count` slots, each ending in its lane.
+        """The rows that get `count` slots, each ending in its lane. The round begins after `start`.
 
         A lane that cannot use its share leaves it to the others.
         """
-        following = self._go_round(start, count)
+        # No lane can beat one that holds nothing, and with many keys there are enough of those.
+        busy = list(+self.held)
+        heads = self._heads(Lanes(start, PLAIN_LANE, busy), count)
+        if len(heads) < count:
+            heads += self._heads(Lanes("", start, busy), count - len(heads))
+        if len(heads) == count:
+            return heads
+
+        # So the lanes are few, and we can list them all.
+        found = self.db.distinct("lane", self.source, *self.params, most=_MANY) if busy else []
+        idle = {row[-1]: [row] for row in heads}
+        lanes = [*idle, *(lane for lane in found if self.held[lane])]
+        lanes.sort(key=lambda lane: (lane <= start, lane))
+        self.fronts = {lane: idle.get(lane, []) for lane in lanes}
         while True:
-            self._meet_idle_lanes(following, count)
             shares = self._share(count)
             unread = {lane: index + 1 for lane, index in shares if index >= len(self.fronts[lane])}
             if not unread:
                 return [self.fronts[lane][index] for lane, index in shares]
             self._read(list(unread), depth=max(unread.values()))
 
-    def _go_round(self, start: str, count: int) -> Iterator[str]:
-        """Every lane once, beginning after `start`."""
-        yield from self._after(start, count)
-        yield from takewhile(lambda lane: lane <= start, self._after("", count))
-
-    def _after(self, lane: str, count: int) -> Iterator[str]:
-        """Most lanes hold nothing, so a short page comes first. A long one passes all that do."""
-        page = count + min(count, len(self.held))
-        while True:
-            found = self.db.distinct("lane", self.source, *self.params, after=lane, most=page)
-            yield from found
-            if len(found) < page:
-                return
-            lane = found[-1]
-            page = count + len(self.held)
-
-    def _meet_idle_lanes(self, following: Iterator[str], count: int) -> None:
-        """Go on until each slot has a lane that holds nothing. No later lane could beat those."""
-        idle = sum(not self.held[lane] and self._has(lane, 0) for lane in self.fronts)
-        while idle < count:
-            lane = next(following, None)
-            if lane is None:
-                return
-            self.fronts[lane] = []
-            idle += not self.held[lane]
+    def _heads(self, lanes: Lanes, count: int) -> list[Any]:
+        return self.db.lane_heads(
+            self.columns, self.source, *self.params, lanes=lanes, count=count, lock=self.lock
+        )
 
     def _share(self, count: int) -> list[tuple[str, int]]:
         """Give one slot after another to the lane that holds fewest, as an index into that lane."""
@@ -239,8 +232,7 @@ class _Lanes:
         found = defaultdict(list)
         source = f"{self.source} AND lane = ?"
         keys = [(*self.params, lane) for lane in lanes]
-        order = "scheduled_at, sequence"
-        rows = self.db.fronts(self.columns, source, order, keys, depth, lock=self.lock)
+        rows = self.db.fronts(self.columns, source, LANE_ORDER, keys, depth, lock=self.lock)
         for row in rows:
             found[row[-1]].append(row)
         for lane in lanes:
@@ -249,19 +241,19 @@ class _Lanes:
                 self.ended.add(lane)
 
 
-def _executing(db: Database, queue: str) -> Counter[str]:
-    sql = """SELECT lane, COUNT(*) FROM moul_job @index(moul_executing)
-        WHERE state = 'executing' AND queue = ? GROUP BY lane"""
-    return Counter(dict(db.rows(sql, queue)))
+def _survey(db: Database, queue: str) -> tuple[Counter[str], int | None]:
+    """How many jobs each lane has executing, and the first priority that has any available."""
+    sql = f"""SELECT lane, COUNT(*) FROM moul_job @index(moul_executing)
+        WHERE state = 'executing' AND queue = ? GROUP BY lane
+        UNION ALL SELECT NULL, ({_NEXT_PRIORITY})"""
+    counts = dict(db.rows(sql, queue, queue, -(2**31)))
+    priority = counts.pop(None)
+    return Counter(counts), priority
 
 
-def _priorities(db: Database, queue: str) -> Iterator[int]:
-    """Those that have available jobs, the most urgent first."""
-    source = f"{_AVAILABLE} AND priority >= ? ORDER BY priority LIMIT 1"
-    least = -(2**31)
-    while least < 2**31:
-        found = db.column(f"SELECT priority FROM {source}", queue, least)
-        if not found:
-            return
-        yield found[0]
-        least = found[0] + 1
+def _priorities(db: Database, queue: str, priority: int | None) -> Iterator[int]:
+    """From this one on, those that have available jobs."""
+    while priority is not None:
+        yield priority
+        found = db.column(_NEXT_PRIORITY, queue, priority + 1) if priority + 1 < 2**31 else []
+        priority = found[0] if found else None

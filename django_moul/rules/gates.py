@@ -91,7 +91,11 @@ def release(db: Database, gates: set[str], workers: Workers) -> None:
     now = transitions.now()
     for firsts in first_parked(db, gates - pauses.closed(db, gates)):
         limit_of = _limits_of(firsts, workers)
-        allowances = limits.allowances(db, limit_of)
+        usages = limits.usage(db, [first.id for first in firsts if first.gate in limit_of])
+        # If a job has left its gate since, it has left a recheck there too.
+        firsts = [first for first in firsts if first.gate in usages or first.gate not in limit_of]
+        limit_of = {gate: limit for gate, limit in limit_of.items() if gate in usages}
+        allowances = limits.allowances(db, limit_of, usages)
         # Gates are read together to one depth, so those of a wide limit are kept from the others.
         counts: dict[Limit | None, dict[str, int]] = defaultdict(dict)
         for first in firsts:

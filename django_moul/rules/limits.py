@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from django_moul import conf, models, validation
-from django_moul.db import Database, chunks
+from django_moul.db import Database
 from django_moul.exceptions import InvalidJob
 
 logger = logging.getLogger("django_moul")
@@ -75,6 +75,11 @@ class Allowance(NamedTuple):
     grows_in: float | None  # Seconds until the rate allows more, if the rate is what binds.
 
 
+class Usage(NamedTuple):
+    running: int
+    has_parked: bool  # In the queue of the job that was asked about.
+
+
 class _Window(NamedTuple):
     """The starts that count against a rate now. Times are on the database's clock."""
 
@@ -88,15 +93,31 @@ def digest(*parts: str) -> str:
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
 
-def allowances(db: Database, limits: dict[str, Limit]) -> dict[str, Allowance]:
+def usage(db: Database, ids: list[str]) -> dict[str, Usage]:
+    """What there is at the gates of these jobs, by gate.
+
+    Running jobs are counted from the jobs themselves, so no crash can leave a limit used up.
+    """
+    # The subquery keeps PostgreSQL from the index of all executing jobs. While an old snapshot is
+    # open, that has an entry for every job that has run since.
+    others = "moul_job @index(moul_gated) WHERE gate = job.gate AND state = (SELECT '{}')"
+    sql = f"""SELECT gate, (SELECT COUNT(*) FROM {others.format("executing")}),
+        (SELECT 1 FROM {others.format("waiting")} AND queue = job.queue LIMIT 1)
+        FROM (SELECT gate, queue FROM @by_id(moul_job) WHERE id @in_list) AS job"""
+    rows = db.rows(sql, ids) if ids else []
+    return {gate: Usage(running, bool(has_parked)) for gate, running, has_parked in rows}
+
+
+def allowances(
+    db: Database, limits: dict[str, Limit], usages: dict[str, Usage]
+) -> dict[str, Allowance]:
     """How many more jobs may start at each gate."""
-    running = _running(db, [gate for gate, limit in limits.items() if limit.running])
     rated = {gate: limit for gate, limit in limits.items() if limit.rate}
     clock = db.clock() if rated else 0
     windows = _windows(db, rated, clock) if rated else {}
     allowed = {}
     for gate, limit in limits.items():
-        jobs = limit.running - running.get(gate, 0) if limit.running else limit.starts
+        jobs = limit.running - usages[gate].running if limit.running else limit.starts
         window = windows.get(gate)
         if window and limit.starts - window.starts <= jobs:
             grows_in = min(window.first_ends - clock, limit.period)
@@ -104,15 +125,6 @@ def allowances(db: Database, limits: dict[str, Limit]) -> dict[str, Allowance]:
         else:
             allowed[gate] = Allowance(min(jobs, limit.width), None)
     return allowed
-
-
-def _running(db: Database, gates: list[str]) -> dict[str, int]:
-    """Running jobs are counted from the jobs themselves, so no crash can leave a limit used up."""
-    # The subquery keeps PostgreSQL from the index of all executing jobs. While an old snapshot is
-    # open, that has an entry for every job that has run since.
-    sql = """SELECT gate, COUNT(*) FROM moul_job @index(moul_gated)
-        WHERE gate @in_list AND state = (SELECT 'executing') GROUP BY gate"""
-    return dict(row for some in chunks(gates, db.keys_per_lookup) for row in db.rows(sql, some))
 
 
 def _windows(db: Database, limits: dict[str, Limit], clock: float) -> dict[str, _Window]:
@@ -123,7 +135,8 @@ def _windows(db: Database, limits: dict[str, Limit], clock: float) -> dict[str, 
     windows = {gate: _Window(*window) for gate, *window in rows}
     for gate, window in windows.items():
         period = limits[gate].period
-        if window.last_ends > clock + conf.settings().lease + period:
+        # The second lease is for the starts that other nodes have stored since we read the clock.
+        if window.last_ends > clock + 2 * conf.settings().lease + period:
             # No start is recorded so far ahead, and these would close the gate until then. They
             # have all happened by now, so one more period is as long as they can count.
             logger.warning(

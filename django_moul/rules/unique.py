@@ -67,6 +67,7 @@ def _merged_columns(standing: Columns, new: Columns) -> Columns:
         "scheduled_at": due,
         "debounce_until": deadline,
         "args": new["args"],
+        "meta": new["meta"],  # It says where the secrets are among these arguments.
         "lane": new.get("lane", PLAIN_LANE),
         # It now has the latest arguments, so it must count as newer than any duplicate.
         "sequence": max(standing["sequence"], new["sequence"]),

@@ -10,7 +10,8 @@ from django_moul.models import Job
 from django_moul.testing import drain
 from tests import by_hand
 from tests.events import happened, record
-from tests.internals import Chunk, Ending, database
+from tests.internals import Chunk, Ending, Masker, database
+from tests.jobs.test_decorated import supplies_the_first
 from tests.rules.test_fairness import tenancy, tenant
 from tests.rules.test_unique import elsewhere, overlapping
 
@@ -48,6 +49,19 @@ def test_a_burst_is_one_run_with_the_latest_arguments(db, clock):
     clock.tick(0.1)
     assert drain() == 1
     assert texts() == [11]
+
+
+def test_a_merge_takes_the_meta_that_says_where_the_new_secrets_are(db):
+    @worker(name="sign_in", unique=Debounce(5, key="{user}"))
+    @supplies_the_first
+    def sign_in(session, password, remember=False, *, user): ...
+
+    sign_in.enqueue(password="hunter1", user="ann")
+    job = sign_in.enqueue("hunter2", user="ann")
+    job.refresh_from_db()
+    assert Job.objects.count() == 1
+    assert "hunter2" in str(job.args)
+    assert "hunter2" not in str(Masker(job.worker, job.args, job.meta).args)
 
 
 def test_endless_edits_run_at_most_so_long_after_the_first(db, clock):
