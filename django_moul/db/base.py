@@ -86,6 +86,7 @@ class Database:
     spellings: ClassVar[dict[str, str]]  # This database's words for each token.
     placeholder = "?"
     has_one_writer = False
+    can_claim_changed_jobs = True  # In the transaction that has changed them.
     keys_per_lookup = MAX_LISTED_IDS  # The longest list to look up in an index that is mostly NULL.
     # `update` gives rows values of their own with a CASE. That is searched from the top, so past
     # this many rows another statement is quicker.

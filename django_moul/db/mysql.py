@@ -28,6 +28,9 @@ class MySQL(Database):
         "length": "LENGTH({})",
     }
     placeholder = "%s"
+    # MariaDB lets a row's writer read its index entries without locking them. Another node's claim
+    # may then lock one, and ours would have to wait for that.
+    can_claim_changed_jobs = False
     # For a longer list it trusts its statistics, in which one key, NULL, fills the table.
     keys_per_lookup = 150
 

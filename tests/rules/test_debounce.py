@@ -57,7 +57,7 @@ def test_a_merge_takes_the_meta_that_says_where_the_new_secrets_are(db):
     def sign_in(session, password, remember=False, *, user): ...
 
     sign_in.enqueue(password="hunter1", user="ann")
-    job = sign_in.enqueue("hunter2", user="ann")
+    job = sign_in.enqueue("hunter2", True, user="ann")
     job.refresh_from_db()
     assert Job.objects.count() == 1
     assert "hunter2" in str(job.args)

@@ -94,12 +94,18 @@ class Dispatcher:
             return
         self._shared.is_hindered = not can_serve_handlers()
         db.yield_write_lock()
+        is_due = self._cycle.is_due
+        claims_apart = is_due and not db.can_claim_changed_jobs
         with self._cycle.transaction(db):
             self._collect()  # More may have finished while we waited for the lock.
             self._slots.occupy()
             self.recorder.record(db)
-            self._cycle.release_due(db)
-            claimed = self.fetcher.claim(db) if self._may_claim() else []
+            if is_due:
+                self._cycle.release_due(db)
+            claimed = self.fetcher.claim(db) if self._may_claim() and not claims_apart else []
+        if claims_apart and self._can_claim():
+            with self._cycle.transaction(db):
+                claimed = self.fetcher.claim(db)
         self._start(claimed)
         if self._cycle.was_put_off:
             self.poller.poll_within(PUT_OFF_SECONDS)
