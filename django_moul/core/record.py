@@ -44,8 +44,8 @@ def record_outcomes(db: Database, outcomes: list[Outcome]) -> None:
     """A late outcome changes nothing."""
     outcomes = for_each_job(outcomes)
     now = transitions.now()
-    plain = []
-    others = []
+    plain: list[Outcome] = []
+    others: list[Outcome] = []
     for outcome in outcomes:
         if not outcome.is_recorded:
             (plain if _is_plain(outcome) else others).append(outcome)

@@ -248,7 +248,8 @@ class Database:
             for value, ids in groups.items():
                 self.update(ids, **to | {column: value})
         else:
-            self.update(by_id, **to | {column: by_id})
+            to[column] = by_id
+            self.update(by_id, **to)
 
     def update_where(self, table: str, column: str, value: Any, where: str, *params: Any) -> None:
         """Change rows that only the caller ever changes."""

@@ -4,9 +4,10 @@ A job that waits is a *dependant*, and the jobs that it waits for are *upstream*
 dependency row keeps a copy of its upstream job's outcome, so that deciding on a dependant takes a
 few index look-ups however many jobs it follows.
 
-Nodes update the copies after the change has committed, one node at a time, under the scheduler
-lock. That leaves no moment for a release to be missed in. A node that waited for a row under that
-lock would stall every other, so it leaves out whatever is locked and comes back for it.
+Nodes update the copies after the change has committed, under the lock of the upstream job. They
+then lock each dependant, and only then read its copies. So when two nodes each see one of its
+upstream jobs end, the second to get that lock sees both, and no release is missed. A node never
+waits for a lock: it leaves the job a recheck, and comes back for it.
 """
 
 from collections import Counter, defaultdict
@@ -171,15 +172,16 @@ def decide(db: Database, ids: set[str]) -> list[Row]:
     now = transitions.now()
     moves = []
     for job_id, *upstream in found:
-        change = _decision(db, rows[job_id], now, *upstream)
+        change = _decision(rows[job_id], now, *upstream)
         if change:
             moves.append((rows[job_id], change))
+    _take_results(db, moves)
     transitions.move(db, moves)
     return list(rows.values())
 
 
 def _decision(
-    db: Database, row: Row, now: datetime, pending: bool, discarded: bool, deleted: bool
+    row: Row, now: datetime, pending: bool, discarded: bool, deleted: bool
 ) -> Change | None:
     """The flags say whether any upstream job has that outcome. None means to go on waiting."""
     release: Change = {"state": "scheduled", "run_when": None}
@@ -201,11 +203,17 @@ def _decision(
         return release
     if pending:
         return None
-    result = _upstream_result(db, row.id) if row.run_when in (DUPLICATE, SUPERSEDED) else None
-    return {"state": "completed", "completed_at": now, "result": result}
+    return {"state": "completed", "completed_at": now, "result": None}
 
 
-def _upstream_result(db: Database, job_id: str) -> str | None:
-    sql = """SELECT result FROM moul_dependency JOIN moul_job ON moul_job.id = upstream_id
-        WHERE job_id = ?"""
-    return next(iter(db.column(sql, job_id)), None)
+def _take_results(db: Database, moves: list[tuple[Row, Change]]) -> None:
+    """Give the jobs that complete without running the results of those that did their work."""
+    changes = {
+        row.id: change
+        for row, change in moves
+        if change["state"] == "completed" and row.run_when in (DUPLICATE, SUPERSEDED)
+    }
+    sql = """SELECT job_id, result FROM moul_dependency @index(moul_upstream_of)
+        JOIN @by_id(moul_job) ON moul_job.id = upstream_id WHERE job_id @in_list AND step IS NULL"""
+    for job_id, result in db.rows(sql, list(changes)) if changes else ():
+        changes[job_id]["result"] = result

@@ -12,7 +12,7 @@ PATIENCE = 3  # Seconds. Another thread lets go well within this, and our own ca
 _ATTEMPTS = {
     "postgresql": [
         f"SET lock_timeout = '{PATIENCE}s'",
-        f"SELECT pg_advisory_xact_lock({int.from_bytes(b'moul')})",
+        f"SELECT pg_advisory_xact_lock({int.from_bytes(b'moul')}, generate_series(0, 2047))",
         "SELECT id FROM moul_job ORDER BY id FOR UPDATE",
         "SELECT id FROM moul_schedule FOR UPDATE",
     ],

@@ -54,7 +54,7 @@ def test_a_burst_is_one_run_with_the_latest_arguments(db, clock):
 def test_a_merge_takes_the_meta_that_says_where_the_new_secrets_are(db):
     @worker(name="sign_in", unique=Debounce(5, key="{user}"))
     @supplies_the_first
-    def sign_in(session, password, remember=False, *, user): ...
+    def sign_in(client, password, remember=False, *, user): ...
 
     sign_in.enqueue(password="hunter1", user="ann")
     job = sign_in.enqueue("hunter2", True, user="ann")
