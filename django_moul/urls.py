@@ -35,6 +35,7 @@ urlpatterns = [
     _route("metrics", "metrics", get="metrics"),
     _route(f"{_QUEUE}/records", "records", get="list", post="create"),
     _route(_JOB, "record", get="retrieve", delete="destroy"),
+    _route(f"{_JOB}/steps", "steps", get="list_steps"),
     _route(f"{_JOB}/retry", "retry", post="retry"),
     _route(f"{_JOB}/cancel", "cancel", post="cancel"),
     _route(f"{_QUEUE}/retry-jobs", "retry-jobs", post="retry_jobs"),

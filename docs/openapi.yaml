@@ -149,25 +149,76 @@ paths:
         "404": {$ref: "#/components/responses/NotFound"}
         "409": {$ref: "#/components/responses/Conflict"}
 
+  /{queue}/records/{id}/steps:
+    parameters: *job
+    get:
+      operationId: listSteps
+      summary: Read the latest 100 entries of a flow's journal, oldest first
+      parameters:
+        - name: before
+          in: query
+          description: The before of an earlier answer, to go further back.
+          allowEmptyValue: true
+          schema: {type: integer, minimum: 1, maximum: 999999999}
+      responses:
+        "200":
+          description: One page.
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                required: [items, before]
+                properties:
+                  items: {type: array, items: {$ref: "#/components/schemas/Step"}}
+                  before: {type: [integer, "null"], description: Null when nothing is earlier.}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthenticated"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+
   /{queue}/records/{id}/retry:
     parameters: *job
     post:
       operationId: retry
-      summary: Run a discarded job again, or hurry a scheduled or retryable one
-      responses: &changed
+      summary: Run a discarded job again, hurry one that is not yet due, or have a flow look again
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              properties:
+                from_step:
+                  description: >-
+                    Forget this entry of the journal and all later ones, so that those steps have
+                    their effects again. It also works on a completed job, and cannot be undone.
+                  type: string
+                  minLength: 1
+                  maxLength: 190
+      responses:
         "200": {$ref: "#/components/responses/Job"}
         "400": {$ref: "#/components/responses/Invalid"}
         "401": {$ref: "#/components/responses/Unauthenticated"}
         "403": {$ref: "#/components/responses/Forbidden"}
         "404": {$ref: "#/components/responses/NotFound"}
         "409": {$ref: "#/components/responses/Conflict"}
+        "411": {$ref: "#/components/responses/Chunked"}
+        "413": {$ref: "#/components/responses/TooLarge"}
+        "415": {$ref: "#/components/responses/NotJSON"}
 
   /{queue}/records/{id}/cancel:
     parameters: *job
     post:
       operationId: cancel
       summary: Cancel an unfinished job
-      responses: *changed
+      responses:
+        "200": {$ref: "#/components/responses/Job"}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthenticated"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Conflict"}
 
   /{queue}/retry-jobs:
     parameters:
@@ -475,6 +526,9 @@ components:
             scope: {type: string}
             children: {type: [integer, "null"]}
             until: {$ref: "#/components/schemas/OptionalTime"}
+        held:
+          type: string
+          description: Present only while a flow is held because its code has changed. It says how.
         progress:
           type: [object, "null"]
           properties:
@@ -491,6 +545,30 @@ components:
         completed_at: {$ref: "#/components/schemas/OptionalTime"}
         discarded_at: {$ref: "#/components/schemas/OptionalTime"}
         cancelled_at: {$ref: "#/components/schemas/OptionalTime"}
+
+    Step:
+      type: object
+      additionalProperties: false
+      required: [position, kind, step, finished_at, value, is_too_long, error, job_id, undo,
+                 events, scope, children, until]
+      properties:
+        position: {type: integer}
+        kind: {enum: [step, each, failure, patch, enqueue, undo, sleep, event, children]}
+        step: {type: string, description: Its name.}
+        finished_at: {$ref: "#/components/schemas/OptionalTime", description: Null while it waits.}
+        value: {description: "A step's value, an event, or an only child's result."}
+        is_too_long: {type: boolean, description: The value was left out.}
+        error: {type: [string, "null"], description: A stored failure or that of an only child.}
+        job_id: {type: [string, "null"], description: The job of an enqueue or an undo; or a failed child.}
+        undo:
+          description: Only for an undo. Once it has a job, that job's state.
+          anyOf:
+            - enum: [stored, dropped, deleted, null]
+            - $ref: "#/components/schemas/State"
+        events: {type: array, items: {type: string}}
+        scope: {type: string}
+        children: {type: [integer, "null"]}
+        until: {$ref: "#/components/schemas/OptionalTime"}
 
     PrunedJob:
       type: object

@@ -6,7 +6,7 @@ from typing import Any
 
 from django.db.models import Q, QuerySet
 
-from django_moul.admin import display, effects, flows, graph
+from django_moul.admin import display, effects, flows, graph, rerun
 from django_moul.core import logs, nodes
 from django_moul.db import database
 from django_moul.masking import Masker
@@ -36,8 +36,8 @@ _LEVEL_TONES = {"WARNING": "retryable", "ERROR": "discarded", "CRITICAL": "disca
 
 
 def context(job: Job) -> dict[str, Any]:
-    entries = timeline.timeline(job, MAX_SHOWN)
-    wait = next((entry for entry in entries if not entry.finished_at), None)
+    wait = timeline.current_wait(job)
+    entries = [entry for entry in timeline.timeline(job, MAX_SHOWN) if entry.finished_at or wait]
     masker = masked.masker_of(job)
     data = {
         "Arguments": masker.named_args,
@@ -74,6 +74,8 @@ def context(job: Job) -> dict[str, Any]:
         "timeline": _timeline(job, entries, masker),
         "has_earlier_steps": len(entries) >= MAX_SHOWN and job.steps.all()[MAX_SHOWN:].exists(),
         "wait": wait and flows.banner(job, wait, masker),
+        "held": timeline.is_held(job) and masker.error_line(job.error or ""),
+        "rerun_from": [(key, masker.text(name)) for key, name in rerun.starts(job)],
         "graph": graph.drawing(job, masker),
         "relatives": {
             "Comes after": _relatives("upstream_id", upstream.filter(step=None)),
@@ -124,7 +126,8 @@ def _event(text: str, at: datetime, tone: str = "scheduled", error: Any = None) 
 
 def _step_event(entry: Entry, masker: Masker) -> dict[str, Any]:
     line = flows.line(entry, masker)
-    return _event(line.text, line.at, line.tone) | {"step": line.step, "value": line.value}
+    details = {"step": line.step, "value": line.value, "job_id": line.job_id}
+    return _event(line.text, line.at, line.tone) | details
 
 
 def _relatives(column: str, *sources: QuerySet[Dependency]) -> list[dict[str, Any]]:

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from django.db.models import QuerySet
+
 from django_moul.core.transitions import FINISHED
 from django_moul.db import chunks
-from django_moul.models import Dependency, Job
+from django_moul.models import Dependency, Job, Step
 from django_moul.operate.actions import Verb
 from django_moul.rules.after import SUPERSEDED
 
@@ -32,10 +34,23 @@ def foresee(verb: Verb, ids: list[str]) -> list[Effect]:
         for text, job_id in (*_on_children(verb, chunk), *_on_dependants(verb, chunk)):
             if job_id not in acted_on:
                 reached[text].add(job_id)
+        if verb == "cancel":
+            reached["Flows whose undos will run"].update(_with_undos(chunk))
+    return _named(reached)
+
+
+def of_rerun(job: Job, forgotten: QuerySet[Step]) -> list[Effect]:
+    links = job.dependencies.filter(step__in=forgotten.filter(kind="children").values("name"))
+    children = Job.objects.filter(pk__in=links.values("upstream_id")).exclude(state__in=FINISHED)
+    return _named({_TO_CHILDREN["cancel"]: set(children.values_list("id", flat=True))})
+
+
+def _named(reached: dict[str, set[str]]) -> list[Effect]:
     jobs = Job.objects.only("worker").order_by("id")
     return [
         Effect(text, len(others), list(jobs.filter(pk__in=sorted(others)[:MAX_NAMED])))
         for text, others in sorted(reached.items())
+        if others
     ]
 
 
@@ -49,6 +64,11 @@ def count_followed_up(ids: list[str]) -> int:
         )
         count += released.values("upstream_id").distinct().count()
     return count
+
+
+def _with_undos(ids: list[str]) -> list[str]:
+    undos = Step.objects.filter(job_id__in=ids, kind="undo").exclude(job__state__in=FINISHED)
+    return list(undos.values_list("job_id", flat=True))
 
 
 def _on_children(verb: Verb, ids: list[str]) -> Iterator[tuple[str, str]]:

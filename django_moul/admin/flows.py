@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from django import forms
 
-from django_moul import masking, serialization
+from django_moul import serialization
 from django_moul.admin import display
 from django_moul.admin.base import Report
 from django_moul.core.transitions import Row
@@ -29,44 +29,30 @@ class Line(NamedTuple):
     at: datetime
     tone: str
     value: str | None = None
+    job_id: str | None = None  # The job that it leads to.
 
 
 def line(entry: Entry, masker: Masker) -> Line:
-    step = masker.text(entry.name)
+    entry = entry.masked(masker)
     if entry.finished_at is None:
         assert entry.started_at
-        return Line(step, waiting(entry.masked(masker)), entry.started_at, "executing")
+        return Line(entry.name, waiting(entry), entry.started_at, "executing")
 
-    text = "Done"
-    tone = "completed"
-    value = entry.value
+    text = entry.outcome
     if entry.kind == "sleep":
         assert entry.started_at
         slept = entry.finished_at - entry.started_at
-        text = f"Slept for {display.duration(slept.total_seconds())}"
-    elif entry.kind == "children":
-        text = f"Ran {entry.awaited}"
-        if value == entry.children:  # `run_many` stores only their number.
-            value = None
-    elif entry.kind == "event" and entry.is_too_long:
-        text = f"Received {entry.awaited}"
-    elif entry.kind == "event" and value is None:
-        text = f"Timed out waiting for {entry.awaited}"
-        tone = "retryable"
-    elif entry.kind == "event":
-        text = f"Received {value['name']}"
-        value = value["value"]
-    return Line(step, masker.text(text), entry.finished_at, tone, _shown(entry, value, masker))
+        text += f" for {display.duration(slept.total_seconds())}"
+    tone = "retryable" if entry.error or entry.has_timed_out else "completed"
+    if entry.undo == "discarded":
+        tone = "discarded"
+    return Line(entry.name, text, entry.finished_at, tone, _shown(entry), entry.job_id)
 
 
-def _shown(entry: Entry, value: Any, masker: Masker) -> str | None:
+def _shown(entry: Entry) -> str | None:
     if entry.is_too_long:
         return "(too long to show)"
-    if value is None:
-        return None
-    return (
-        masking.MASK if masking.is_secret(entry.name) else display.one_line(masker.returned(value))
-    )
+    return entry.error if entry.answer is None else display.one_line(entry.answer)
 
 
 def waiting(wait: Entry) -> str:

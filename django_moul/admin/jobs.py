@@ -13,7 +13,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, reverse
 
-from django_moul.admin import base, bulk, detail, display, flows, listing
+from django_moul.admin import base, bulk, detail, display, flows, listing, rerun
 from django_moul.admin.base import ReadOnlyAdmin, Report
 from django_moul.core.transitions import Row
 from django_moul.exceptions import InvalidJob, JobExecuting
@@ -106,6 +106,8 @@ class JobAdmin(ReadOnlyAdmin):
         if name == "retry":
             retry = partial(_retry, job, request.POST.get("state", job.state))
             return self._ask_or_act(request, "retry", job, retry, must_ask=False)
+        if name == "rerun":
+            return self._rerun(request, job)
         if name == "cancel":
             is_under_way = job.state == "executing" or bool(job.waits_for)
             cancel = partial(_cancel, job)
@@ -126,6 +128,12 @@ class JobAdmin(ReadOnlyAdmin):
             if must_ask or any(warnings.values()):
                 return self._ask(request, verb, job, **warnings)
         return self.perform(request, job.id, action, job_id=job.id)
+
+    def _rerun(self, request: HttpRequest, job: Job) -> HttpResponse:
+        start = rerun.chosen(job, request.POST.get("entry"))
+        if start and "confirmed" not in request.POST:
+            return self._ask(request, "rerun", job, **rerun.question(job, start))
+        return self.perform(request, job.id, partial(rerun.act, job, start), job_id=job.id)
 
     def _emit(self, request: HttpRequest, job: Job) -> HttpResponse:
         wait = flows.still_waiting(job, "event", request.POST.get("wait"))
@@ -155,6 +163,7 @@ class JobAdmin(ReadOnlyAdmin):
         return self._to_list()
 
     def _ask(self, request: HttpRequest, verb: str, job: Job, **warnings: object) -> HttpResponse:
+        fields = [("action", [verb]), ("state", [request.POST.get("state", job.state)])]
         return self.render(
             request,
             "confirm",
@@ -164,8 +173,7 @@ class JobAdmin(ReadOnlyAdmin):
             subject=job.id,
             back="../change/",
             job=job,
-            fields=[("action", [verb]), ("state", [request.POST.get("state", job.state)])],
-            **warnings,
+            **{"fields": fields} | warnings,
         )
 
     def _gone(self, request: HttpRequest, object_id: str) -> HttpResponse:
@@ -183,10 +191,16 @@ def _retry(job: Job, shown_state: str) -> Report:
     def is_as_shown(row: Row) -> bool:
         # A flow may have gone to sleep since the page was made, and a retry would wake it.
         is_not_due = row.state in ("scheduled", "retryable") and not row.waits_for
-        return row.state == shown_state and (row.state == "discarded" or is_not_due)
+        is_held = row.waits_for == "code"
+        return row.state == shown_state and (row.state == "discarded" or is_not_due or is_held)
 
     if actions.apply_where("retry", [job.id], is_as_shown):
         return True, "Retried the job."
+    if job.state == shown_state == "discarded" and job.steps.filter(kind="undo").exists():
+        return False, (
+            "The job was not retried. An undo of it has started, so once all have ended it can "
+            "only be rerun from its first step."
+        )
     return False, f"The job was not retried: it is {job.state}."
 
 

@@ -15,6 +15,7 @@ from rest_framework.request import Request
 from django_moul import options, serialization, validation
 from django_moul.api.renderers import Refusal
 from django_moul.exceptions import InvalidJob
+from django_moul.flows import journal
 from django_moul.jobs import registry
 from django_moul.jobs.insert import Prepared
 from django_moul.jobs.worker import Worker
@@ -137,6 +138,18 @@ def ids(text: str | None) -> tuple[str, ...] | None:
         raise InvalidJob("ids must be a list of 1 to 1,000 ids; send no body to retry all.", "ids")
     cleaned = validation.clean(found, {"ids": validation.several(options.identifier)}, "key")
     return tuple(cleaned["ids"])
+
+
+def from_step(text: str | None) -> str | None:
+    """The step to rerun a flow from. None stands for a plain retry, as with no body."""
+    given = {} if text is None else _fields(text.encode(), "The body must be a JSON object")
+    if not given:
+        return None
+    name = _values(given, ("from_step",))["from_step"]
+    try:
+        return str(journal.NAME(name))
+    except ValueError as error:
+        raise InvalidJob(f"from_step {error}, not {name!r:.100}.", "from_step") from None
 
 
 def event(text: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ HEADER = "X-Admin-Key"
 _NEEDS = {
     "list": "view_job",
     "retrieve": "view_job",
+    "list_steps": "view_job",
     "metrics": "view_job",
     "create": "add_job",
     "retry": "change_job",

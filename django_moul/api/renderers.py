@@ -30,7 +30,7 @@ FIELDS = (
     *("id", "state", "queue", "worker", "args", "meta", "tags", "errors", "result", "progress"),
     *("attempt", "max_attempts", "priority", "attempted_by", *TIMES),
 )
-_READ = (*FIELDS, "waits_for", "wait_step")
+_READ = (*FIELDS, "waits_for", "wait_step", "error")
 _OMITTED = ("id", "declared", "status", "when")  # Of a schedule's entry.
 
 
@@ -60,8 +60,17 @@ def _shown(job: Job, wait: timeline.Entry | None, masker: Masker | None) -> dict
         wait = wait and wait.masked(masker)
     if wait:
         fields["waiting_for"] = wait.as_json()
+    if timeline.is_held(job):
+        fields["held"] = masker.error_line(job.error or "") if masker else job.error
     # Without USE_TZ, Django's times are local and say nothing of their offset.
     return fields | {name: fields[name].astimezone(UTC) for name in TIMES if fields[name]}
+
+
+def steps(job: Job, entries: list[timeline.Entry], request: Request) -> list[dict[str, Any]]:
+    if not permissions.has_key(request):
+        masker = masked.masker_of(job)
+        entries = [entry.masked(masker) for entry in entries]
+    return [entry.in_full() for entry in entries]
 
 
 def schedules(rows: list[Schedule], request: Request) -> list[dict[str, Any]]:

@@ -23,7 +23,7 @@ from django_moul.flows.emitting import emit_in
 from django_moul.jobs.enqueue import enqueue_many, enqueue_one
 from django_moul.jobs.layers import check_scope, current_scope
 from django_moul.models import Job
-from django_moul.operate import browse, filters, search
+from django_moul.operate import browse, filters, search, timeline
 from django_moul.operate.browse import Position
 from django_moul.operate.filters import Filters
 from django_moul.schedules import actions, stored
@@ -31,6 +31,7 @@ from django_moul.schedules import actions, stored
 PER_PAGE = 30
 MAX_PER_PAGE = 500
 SCHEDULES_PER_PAGE = 100
+STEPS_PER_PAGE = 100
 COUNT_TO = 10_000  # A search stops counting its matches here, if time has not run out first.
 
 _FILTERS = ("state", "worker", "tag", "since", "until")
@@ -74,6 +75,14 @@ class JobViewSet(ViewSet):
     def retrieve(self, request: Request, queue: str, id: str) -> Response:
         return Response(renderers.job(_job(queue, id), request))
 
+    def list_steps(self, request: Request, queue: str, id: str) -> Response:
+        before = parsers.query(request, {"before": parsers.count}).get("before")
+        job = _job(queue, id)
+        found = timeline.timeline(job, STEPS_PER_PAGE + 1, before)
+        entries = found[-STEPS_PER_PAGE:]
+        earlier = entries[0].position if len(found) > STEPS_PER_PAGE else None
+        return Response({"items": renderers.steps(job, entries, request), "before": earlier})
+
     def destroy(self, request: Request, queue: str, id: str) -> Response:
         job = _job(queue, id)
         permissions.check_may_delete(request, job)
@@ -84,8 +93,14 @@ class JobViewSet(ViewSet):
         return Response(status=204)
 
     def retry(self, request: Request, queue: str, id: str) -> Response:
+        parsers.query(request, {})  # A `from_step` that was ignored would mean a plain retry.
+        from_step = parsers.from_step(parsers.body(request))
         job = _job(queue, id)
-        if not job.retry():
+        try:
+            is_retried = job.retry(from_step=from_step)
+        except InvalidJob as refusal:
+            raise Refusal(409, str(refusal)) from None
+        if not is_retried:
             raise Refusal(409, f"{job.id} is {job.state}, so it cannot be retried.")
         return Response(renderers.job(job, request))
 

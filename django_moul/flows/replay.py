@@ -103,7 +103,8 @@ class Replay:
             journal.read_long_values(database(), self.job.id, self._entries)
         self._pass(entry)
         if len(entry.value) <= LONGEST_STEP_VALUE:
-            self._seen.append((entry.name, entry.value))
+            # A step named "card" returns a secret, but its error is none.
+            self._seen.append(("" if entry.kind == "failure" else entry.name, entry.value))
         if entry.kind != "failure":
             return self.read(entry.name, lambda: read(entry))
         error = self.read(entry.name, lambda: failures.decode(entry.value, entry.types))

@@ -1,6 +1,7 @@
 """The subcommands that change things: retry, cancel, pause and resume."""
 
 from argparse import Namespace
+from collections.abc import Callable
 
 from django.core.management.base import BaseCommand, CommandError
 
@@ -8,6 +9,7 @@ from django_moul import validation
 from django_moul.core.transitions import FINISHED
 from django_moul.db import chunks
 from django_moul.jobs import registry
+from django_moul.management import flows
 from django_moul.management.terminal import counted, progress
 from django_moul.models import Job, JobQuerySet, Pause
 from django_moul.operate.actions import apply_where, is_backing_off
@@ -26,8 +28,12 @@ def selected(given: Namespace) -> JobQuerySet:
 
 def retry(command: BaseCommand, given: Namespace) -> None:
     _check_queue(given)
+    if given.from_step:
+        named = _named(given, "rerun", lambda job: job.state != "executing")
+        flows.rerun(command, named if given.ids else flows.stuck(selected(given), given), given)
+        return
     if given.ids:
-        named = _named(given, "retried", refused=("available", "waiting", "executing", "completed"))
+        named = _named(given, "retried", _can_retry)
         count = len(named) if given.dry_run else sum(job.retry() for job in named)
         left_out = 0
     else:
@@ -44,6 +50,11 @@ def retry(command: BaseCommand, given: Namespace) -> None:
     for held in Pause.objects.filter(queue=given.queue):
         if not (held.worker and given.worker) or held.worker == given.worker:
             command.stdout.write(f"Still paused: {_subject(held.queue, held.worker)}.")
+
+
+def _can_retry(job: Job) -> bool:
+    is_waiting_flow = job.state == "waiting" and job.waits_for is not None
+    return is_waiting_flow or job.state in ("discarded", "retryable", "scheduled")
 
 
 def _retry_discarded(given: Namespace) -> tuple[int, int]:
@@ -80,7 +91,7 @@ def cancel(command: BaseCommand, given: Namespace) -> None:
     if not (given.ids or given.worker or given.error):
         raise CommandError("Say which jobs to cancel: give their ids, --worker or --error.")
     if given.ids:
-        named = _named(given, "cancelled", refused=FINISHED)
+        named = _named(given, "cancelled", lambda job: job.state not in FINISHED)
         count = len(named) if given.dry_run else sum(job.cancel() for job in named)
     else:
         jobs = selected(given).exclude(state__in=FINISHED)
@@ -111,9 +122,9 @@ def resume(command: BaseCommand, given: Namespace) -> None:
         command.stdout.write(f"Still paused: {_subject(other.queue, other.worker)}.")
 
 
-def _named(given: Namespace, done: str, refused: tuple[str, ...]) -> list[Job]:
+def _named(given: Namespace, done: str, is_allowed: Callable[[Job], bool]) -> list[Job]:
     """The jobs with these ids. One that is out of place stops the command before it acts."""
-    found = Job.objects.only("queue", "state").in_bulk(given.ids)
+    found = Job.objects.only("queue", "state", "waits_for").in_bulk(given.ids)
     matching = selected(given).only("id").in_bulk(given.ids)
     for job_id in given.ids:
         job = found.get(job_id)
@@ -121,7 +132,7 @@ def _named(given: Namespace, done: str, refused: tuple[str, ...]) -> list[Job]:
             raise CommandError(f"No job has the id {job_id}.")
         if job.queue != given.queue:
             raise CommandError(f"{job_id} is in the queue {job.queue}, not {given.queue}.")
-        if job_id in matching and job.state in refused:
+        if job_id in matching and not is_allowed(job):
             raise CommandError(f"{job_id} is {job.state}, so it cannot be {done}.")
     return list(matching.values())
 

@@ -9,6 +9,7 @@ from django.core.management.base import CommandError
 
 from django_moul import options, validation
 from django_moul.engine.shared import MAX_CAPS
+from django_moul.flows import journal
 
 EXAMPLE = "example:\n  manage.py moul_worker {}"
 
@@ -32,6 +33,7 @@ _OTHERS: dict[str, dict[str, Any]] = {
     "[queue]": {"nargs": "?", "metavar": "QUEUE", "help": "Left out, every queue."},
     "queue": {"metavar": "QUEUE"},
     "ids": {"nargs": "*", "default": [], "metavar": "JOB_ID"},
+    "id": {"metavar": "JOB_ID"},
     "terms": {
         "nargs": "*",
         "default": [],
@@ -49,6 +51,8 @@ _OTHERS: dict[str, dict[str, Any]] = {
     "--error": {"metavar": "TEXT", "help": "Only jobs whose last error has this text or cause."},
     "--include-cancelled": {"action": "store_true", "help": "Also those that someone cancelled."},
     "--include-retryable": {"action": "store_true", "help": "Also hurry those awaiting a retry."},
+    "--from-step": {"metavar": "NAME", "help": "Rerun flows from this step. It asks first."},
+    "--noinput": {"action": "store_true", "help": "Do not ask before rerunning."},
     "--dry-run": {"action": "store_true", "help": "Count the jobs, and change nothing."},
     "--search": {"metavar": "TEXT", "help": "Only those with this in the name, worker or scope."},
     "--json": {"action": "store_true", "help": "Print JSON."},
@@ -67,9 +71,15 @@ _SUBCOMMANDS = {
         "[queue] --worker --error --json --unmasked",
         "mail --error timeout",
     ),
+    "steps": (
+        "List a flow's steps, waits, stored failures and undos, oldest first.",
+        "id --limit --json",
+        "fulfil:17",
+    ),
     "retry": (
         "Run a queue's discarded jobs again, or the jobs named.",
-        "queue ids --worker --error --include-cancelled --include-retryable --dry-run",
+        "queue ids --worker --error --include-cancelled --include-retryable --from-step --noinput "
+        "--dry-run",
         "mail --worker SendEmailNotification --dry-run",
     ),
     "cancel": (
@@ -169,6 +179,8 @@ _CHECKS: dict[str, validation.Check] = {
     "max_memory": validation.integer(1, 10**9),
     "limit": validation.integer(1, 10**9),
     "queue": _trimmed(options.queue_name),
+    "id": _trimmed(options.identifier),
+    "from_step": _trimmed(journal.NAME),
     "ids": validation.several(_trimmed(options.identifier)),
     # An empty filter, as an unset shell variable gives, must not mean every job.
     "worker": _trimmed(options.worker_name),

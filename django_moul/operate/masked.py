@@ -25,8 +25,8 @@ STEPS_AT_EACH_END = 50  # Of a long flow, so that what is read of one job stays 
 # A join would tempt a planner to scan. A server counts lengths in bytes, up to four a character.
 _VALUE = f"""SELECT value FROM moul_step
     WHERE moul_step.id = numbered.id AND @length(value) <= {4 * LONGEST_STEP_VALUE}"""
-_STEPS = f"""SELECT job_id, name, ({_VALUE}) FROM (
-        SELECT id, job_id, name, COUNT(*) OVER (PARTITION BY job_id) AS total,
+_STEPS = f"""SELECT job_id, name, kind, ({_VALUE}) FROM (
+        SELECT id, job_id, name, kind, COUNT(*) OVER (PARTITION BY job_id) AS total,
             ROW_NUMBER() OVER (PARTITION BY job_id ORDER BY id) AS place
         FROM moul_step WHERE job_id @in_list
     ) AS numbered WHERE place <= {STEPS_AT_EACH_END} OR place > total - {STEPS_AT_EACH_END}"""
@@ -127,7 +127,9 @@ def step_values(ids: Iterable[str]) -> defaultdict[str, dict[str, Any]]:
     """By job, and then by step. A job without steps has an empty dict."""
     found = defaultdict[str, dict[str, Any]](dict)
     for chunk in chunks(ids):
-        for job_id, name, value in database().rows(_STEPS, chunk):
+        for job_id, name, kind, value in database().rows(_STEPS, chunk):
+            if kind == "failure":  # A step named "card" returns a secret, but its error is none.
+                name = f"failure {len(found[job_id])}"
             if value and len(value) <= LONGEST_STEP_VALUE:
                 found[job_id][name] = serialization.loads(value)
     return found

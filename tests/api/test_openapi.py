@@ -31,7 +31,7 @@ def test_the_server_keeps_to_its_description(live_server, tmp_path):
     description["components"]["schemas"]["NewJob"]["properties"]["worker"]["enum"] = [echo.name]
     job = {"name": "id", "in": "path", "required": True}
     job["schema"] = {"enum": [dead("tasks_queue").id]}
-    for action in "retry", "cancel":
+    for action in "retry", "cancel", "steps":
         path = description["paths"][f"/{{queue}}/records/{{id}}/{action}"]
         path["parameters"] = [path["parameters"][0], job]
     (tmp_path / "openapi.yaml").write_text(yaml.safe_dump(description))
@@ -41,4 +41,4 @@ def test_the_server_keeps_to_its_description(live_server, tmp_path):
     command += ["--exclude-checks", "positive_data_acceptance"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "Tested: 12" in run.stdout
+    assert "Tested: 13" in run.stdout

@@ -17,7 +17,7 @@ from django.db.migrations.recorder import MigrationRecorder
 
 from django_moul import migrations, validation
 from django_moul.exceptions import MoulError
-from django_moul.management import actions, arguments, listing, reports, running
+from django_moul.management import actions, arguments, flows, listing, reports, running
 from django_moul.management.terminal import printable
 from django_moul.models import Job, alias
 
@@ -25,6 +25,7 @@ SUBCOMMANDS = {
     None: running.run,
     "list": listing.list_jobs,
     "list-failed": listing.list_failed,
+    "steps": flows.list_steps,
     "retry": actions.retry,
     "cancel": actions.cancel,
     "pause": actions.pause,
