@@ -66,9 +66,10 @@ ENTRANTS = [
 # Groups of entrants, by name. Each takes part on the databases that it supports.
 OURS = ("moul", "moul baseline")
 OUR_TASKS = ("moul-tasks", "moul-tasks baseline")
+OUR_CELERY = ("moul-celery",)
 OUR_VARIANTS = ("moul atomic", "moul batch", "moul tuned")
 # These run tasks that are written for Celery, at their defaults, on every case in the ORM section.
-CELERY_TASKS = ("moul-celery", "celery", "potatoq")
+CELERY_TASKS = ("celery", "potatoq")
 DEFAULT_PEERS = ("huey", "honker", "pgqueuer", "procrastinate", "django-tasks-db", *CELERY_TASKS)
 TUNED_PEERS = tuple(f"{name} tuned" for name in DEFAULT_PEERS)
 FASTEST_TUNED = ("huey tuned", "pgqueuer tuned")
@@ -116,7 +117,7 @@ def workload(title: str, jobs: int, *peers: str, **fields: Any) -> Case:
 
 
 def orm(title: str, body: str, jobs: int, *peers: str, **more: Any) -> Case:
-    who = on(QUICK, "loop", *OURS) | on(MAIN, "loop", *OURS, *CELERY_TASKS, *peers)
+    who = on(QUICK, "loop", *OURS) | on(MAIN, "loop", *OURS, *OUR_CELERY, *CELERY_TASKS, *peers)
     return Case(ORM, title, "orm_drain", who, jobs, {"body": body}, **more)
 
 
@@ -157,7 +158,7 @@ CASES = {
         ORM,
         "One insert",
         "orm_drain",
-        on(QUICK, "loop", *OURS, *OUR_VARIANTS, *DEFAULT_PEERS, *TUNED_PEERS)
+        on(QUICK, "loop", *OURS, *OUR_VARIANTS, *OUR_CELERY, *DEFAULT_PEERS, *TUNED_PEERS)
         | on(("sqlite-slow", "postgres-slow"), "loop", "moul", "moul atomic"),
         jobs=10_000,
         fields={"body": "insert"},

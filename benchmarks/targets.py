@@ -101,6 +101,16 @@ TARGETS = [
         insert("moul atomic"),
         insert("loop"),
     ),
+    *(
+        Target(
+            f"{CASES[case].title} as a Celery task, against Celery",
+            "postgres",
+            bound,
+            figure(case, "moul-celery"),
+            figure(case, "celery"),
+        )
+        for case, bound in (("orm-insert", 4), ("template", 1))
+    ),
     *against_peers("flow-sleep", quick=3, slow=4),
     *against_peers("flow-event", quick=3, slow=4),
     *against_peers("flow-child", quick=8, slow=8),

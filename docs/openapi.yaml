@@ -405,7 +405,7 @@ components:
       name: queue
       in: path
       required: true
-      description: Letters, digits and _.- in any script.
+      description: Letters, digits and _.:- in any script.
       schema: {type: string, minLength: 1, maxLength: 100}
       example: tasks_queue
 

@@ -16,7 +16,7 @@ from kombu.common import Broadcast
 from django_moul import Limit, NoResult
 from django_moul.models import CeleryValue, Job
 from django_moul.testing import drain
-from tests.admin.pages import DEAD_LETTERS, words
+from tests.admin.pages import DEAD_LETTERS, form_with, words
 from tests.celery import project
 from tests.celery.project import add, app, echo, errback
 from tests.events import happened, record
@@ -260,7 +260,6 @@ def test_the_admin_retries_a_dead_letter(admin_client):
     drain()
     assert "ValueError: not yet" in words(admin_client.get(DEAD_LETTERS))
     record("mend")
-    job = job_of(result.parent)
-    admin_client.post(DEAD_LETTERS, {"worker": job.worker, "cause": job.cause})
+    admin_client.post(DEAD_LETTERS, form_with(admin_client.get(DEAD_LETTERS), "Retry these"))
     drain()
     assert app.AsyncResult(result.id).get() == "mended"
