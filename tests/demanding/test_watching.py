@@ -11,6 +11,7 @@ from django.urls import include, path
 
 from django_moul import current_job, worker
 from django_moul.testing import drain
+from tests import sentry
 from tests.demanding.test_life_cycle import database  # noqa: F401
 from tests.events import happened, record
 from tests.watch.support import parse_event
@@ -21,7 +22,7 @@ urlpatterns = [path("moul/", include("django_moul.urls"))]
 @pytest.mark.slow
 @pytest.mark.on("postgresql")
 def test_a_url_reveals_only_its_own_job_at_any_tenants_host(site, database):  # noqa: F811
-    env = {"DJANGO_SETTINGS_MODULE": "tests.demanding.settings"}
+    env = sentry.environment(3) | {"DJANGO_SETTINGS_MODULE": "tests.demanding.settings"}
     process = site.call(visit, env=env, DATABASES={"default": database}, ANYMAIL={})
     assert process.wait(100) == 0, process.output
     answers = happened("answered")

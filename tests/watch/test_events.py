@@ -118,7 +118,9 @@ def test_a_stream_ends_when_its_job_goes_or_its_url_expires(run, greet):
     assert run(ends_with(job.watch_url(), job.delete)) == 404
 
 
-@pytest.mark.parametrize("count", [20, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "count", [20, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.on("postgresql")])]
+)
 def test_many_streams_cost_the_queries_and_the_connection_of_one(run, greet, count, monkeypatch):
     from tests.internals import Database, watch_views
 

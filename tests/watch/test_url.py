@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
+from django.db import connection
 from django.template import Context, Template
 from django.test import Client
 from django.utils import timezone
@@ -99,8 +100,11 @@ def test_a_job_that_is_gone_is_not_mistaken_for_a_later_one_with_its_id(client):
     assert client.get(later.watch_url()).json()["state"] == "available"
 
 
+@pytest.mark.django_db(transaction=True)
 @pytest.mark.parametrize("use_tz", [True, False])
-def test_every_instance_of_a_job_gives_a_url_that_works(client, settings, use_tz):
+def test_every_instance_of_a_job_gives_a_url_that_works(client, settings, use_tz, request):
+    connection.close()  # The driver is told the time zone when it connects.
+    request.addfinalizer(connection.close)
     settings.USE_TZ, settings.TIME_ZONE = use_tz, "Asia/Kolkata"
 
     @worker(unique=Debounce(60))
