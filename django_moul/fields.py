@@ -20,6 +20,7 @@ else:
     CharField, DateTimeField, TextField = models.CharField, models.DateTimeField, models.TextField
 
 STORED_APART = '"stored apart"'  # In a job's `args` column, in place of long arguments.
+UNNUMBERED = 2**63 - 1  # In an event's `number` column, where it sorts after every real number.
 
 
 class NameField(CharField):

@@ -20,7 +20,7 @@ INSTALLED_APPS = [
     "testproject.shop",
 ]
 
-MOUL = {"ADMIN_KEY": "test-admin-key-1234", "IMPORTS": ["testproject.shop.exports"]}
+MOUL = {"ADMIN_KEY": "test-admin-key-1234"}
 
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",

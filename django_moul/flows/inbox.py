@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from django_moul import serialization
 from django_moul.db import Database, chunks
+from django_moul.fields import UNNUMBERED
 from django_moul.flows import retention
 from django_moul.flows.journal import Entry
-from django_moul.models.internal import UNNUMBERED
 
 PAGE = 100  # Each look passes the events that this run has taken, so one serves many waits.
 

@@ -5,13 +5,19 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from django.db import connections, models
 
-from django_moul.fields import AnyTextField, JSONTextField, MomentField, NameField, PartialIndex
+from django_moul.fields import (
+    UNNUMBERED,
+    AnyTextField,
+    JSONTextField,
+    MomentField,
+    NameField,
+    PartialIndex,
+)
 from django_moul.models.job import Job, Manager, alias
 
 M = TypeVar("M", bound=models.Model)
 
 KEYS_PER_DELETE = 500  # An old SQLite takes fewer than a thousand parameters.
-UNNUMBERED = 2**63 - 1  # An event with no number comes after all that have one.
 KEEP_DISCARDED_MAIL = timedelta(days=7)  # For this long, a discarded mail can still be retried.
 
 

@@ -9,7 +9,7 @@ from django.views.decorators.http import require_POST
 
 from testproject.shop import checkout
 from testproject.shop.models import Order, Product, Subscriber
-from testproject.shop.workers import send_email
+from testproject.shop.workers import export_prices, send_email
 
 
 class OrderForm(forms.Form):
@@ -63,3 +63,8 @@ def subscribe(request: HttpRequest) -> HttpResponse:
             send_email.enqueue(to=address)
     messages.success(request, f"{address} is subscribed. The worker prints the welcome mail.")
     return redirect("index")
+
+
+@require_POST
+def export(request: HttpRequest) -> HttpResponse:
+    return render(request, "shop/export.html", {"job": export_prices.enqueue()})

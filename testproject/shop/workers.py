@@ -1,6 +1,12 @@
+import csv
+import io
+import time
 from datetime import timedelta
 from functools import partial
+from uuid import uuid4
 
+from django.core.files.base import ContentFile
+from django.core.files.storage import default_storage
 from django.core.mail import send_mail
 from django.db.models import F
 
@@ -108,3 +114,19 @@ def reindex(product_id: int) -> None:
     product = Product.objects.get(pk=product_id)
     product.keywords = f"{product.name.lower()} {'in stock' if product.stock > 0 else 'sold out'}"
     product.save(update_fields=["keywords"])
+
+
+@worker
+def export_prices() -> str | None:
+    """Its user watches it, can cancel it, and then downloads the file."""
+    job = current_job()
+    text = io.StringIO()
+    products = Product.objects.order_by("name")
+    for done, product in enumerate(products):
+        if job.cancelled:
+            return None
+        job.progress(done, len(products), f"Exporting {product}")
+        time.sleep(partners.LATENCY)  # The shop is small, and there would be nothing to watch.
+        csv.writer(text).writerow([product.name, product.price, product.stock])
+    file = ContentFile(text.getvalue().encode())
+    return default_storage.url(default_storage.save(f"{uuid4()}/prices.csv", file))

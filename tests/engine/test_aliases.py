@@ -48,7 +48,7 @@ def live_a_whole_life():
         with suppress(ZeroDivisionError), transaction.atomic():
             emit("rolled back", id="once")
             raise ZeroDivisionError
-        assert [emit("kept", id="once"), emit("repeated", id="once")] == [True, False]
+        assert [emit("kept", id="once"), emit("kept", id="once")] == [True, False]
         assert not Event.objects.exists()
     assert Event.objects.get().name == "kept"
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tests.events import until
 
-IMPORTS = {"IMPORTS": ["testproject.shop.exports", "tests.watch.jobs"]}
+IMPORTS = {"IMPORTS": ["tests.watch.jobs"]}
 
 
 class Reader:
