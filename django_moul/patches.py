@@ -1,7 +1,7 @@
 """Every change that we make to Django's classes or to `logging`, each with its condition.
 
 A patch is made only where the fault that it cures can occur, and only if there is no public way.
-docs/patches.md lists them for users, and tests/host/test_patches.py pins that list.
+docs/reference/patches.md lists them for users, and tests/host/test_patches.py pins that list.
 """
 
 import logging

@@ -19,7 +19,7 @@ _JOBS = """SELECT id, inserted_at, state, cancelled_at IS NOT NULL, progress,
         COALESCE((SELECT MAX(number) FROM moul_chunk WHERE job_id = moul_job.id), 0)
     FROM @by_id(moul_job) WHERE id @in_list"""
 
-Update = dict[str, Any]  # What a reader is told. docs/watching.md describes it.
+Update = dict[str, Any]  # What a reader is told. docs/reference/rest.md describes it.
 
 
 class Reader(NamedTuple):

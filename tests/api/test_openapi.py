@@ -10,7 +10,7 @@ from tests.api.test_jobs import dead
 from tests.app.workers import echo
 from tests.internals import urls
 
-DESCRIPTION = Path(__file__).parents[2] / "docs" / "openapi.yaml"
+DESCRIPTION = Path(__file__).parents[2] / "docs/reference/openapi.yaml"
 
 
 def test_every_route_is_described():

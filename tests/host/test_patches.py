@@ -1,4 +1,4 @@
-"""Exactly what is patched in each kind of process, which docs/patches.md tells users."""
+"""Exactly what is patched in each kind of process, which docs/reference/patches.md tells users."""
 
 import logging
 import threading
@@ -76,7 +76,7 @@ def test_a_node_has_these_patches_and_no_others(site):
 
 
 def test_the_manual_names_every_patch():
-    page = (Path(__file__).parents[2] / "docs/patches.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/patches.md").read_text()
     for name in SQLITE | ATOMIC_REQUESTS | RUNNING_JOBS | NODE:
         assert ".".join(name.split(".")[-2:]) in page
     for name in LOCAL_TIMES:

@@ -5,7 +5,7 @@ import pytest
 
 from django_moul import runtime as rt
 
-PAGE = (Path(__file__).parents[2] / "docs" / "runtime.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/runtime.md").read_text()
 EXAMPLES = re.findall(r"```python\n(.*?)```\s+```text\n(.*?)```", PAGE, re.DOTALL)
 
 

@@ -2,5 +2,5 @@
 
 from tests.test_docs import ROOT, examples
 
-for example in examples(ROOT / "docs" / "agents.md"):
+for example in examples(ROOT / "docs/guides/agents.md"):
     exec(example)

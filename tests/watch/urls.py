@@ -12,7 +12,7 @@ from tests.test_docs import ROOT
 
 
 def show(request, ids):
-    manual = (ROOT / "docs" / "watching.md").read_text()
+    manual = (ROOT / "docs/guides/progress.md").read_text()
     template = Template(re.findall(r"```django\n(.*?)```", manual, re.DOTALL)[1])
     jobs = Job.objects.filter(pk__in=ids.split(","))
     return HttpResponse("".join(template.render(Context({"job": job})) for job in jobs))
