@@ -10,9 +10,11 @@ from django import forms
 from django_moul import serialization
 from django_moul.admin import display
 from django_moul.admin.base import Report
+from django_moul.core import transitions
 from django_moul.core.transitions import Row
+from django_moul.db import database
 from django_moul.flows.emitting import emit_in
-from django_moul.flows.events import is_stored
+from django_moul.flows.events import has_event_for
 from django_moul.masking import Masker
 from django_moul.models import Job
 from django_moul.operate import actions, masked, timeline
@@ -65,7 +67,22 @@ def banner(job: Job, wait: Entry, masker: Masker) -> dict[str, Any]:
         "key": key(job, wait),
         "text": waiting(wait.masked(masker)),
         "ends": wait.deadline and display.relative(wait.deadline),
+        "too_late": why_too_late(job, wait),
     }
+
+
+def why_too_late(job: Job, wait: Entry) -> str | None:
+    """Why an event that is emitted now would not end this wait, if it would not.
+
+    It would be kept all the same, and might answer a later wait that nobody meant it for.
+    """
+    if wait.kind != "event":
+        return None
+    if has_event_for(database(), job.id):
+        return "its event has arrived already"
+    if wait.deadline and wait.deadline.timestamp() <= transitions.now().timestamp():
+        return "its wait has timed out"
+    return None
 
 
 def key(job: Job, wait: Entry) -> str:
@@ -126,9 +143,7 @@ class EmitForm(forms.Form):
     def emit(self) -> Report:
         place = self.cleaned_data["event"]
         name = self._wait.event_names[place]
-        # The id is the wait's, so that two operators cannot both answer it.
-        scope, given_id = self._wait.scope, f"admin:{self.key}"
-        is_answered = any(is_stored(scope, other, given_id) for other in self._wait.event_names)
-        if not is_answered and emit_in(scope, name, self.cleaned_data["value"], id=given_id):
+        # The id is the wait's, so that two operators who answer alike at once store one event.
+        if emit_in(self._wait.scope, name, self.cleaned_data["value"], id=f"admin:{self.key}"):
             return True, f"Emitted {self._shown_names[place]}."
         return False, "Nothing was emitted: someone has answered this wait already."

@@ -16,7 +16,7 @@ from django.urls import URLPattern, reverse
 from django_moul.admin import base, bulk, detail, display, flows, listing, rerun
 from django_moul.admin.base import ReadOnlyAdmin, Report
 from django_moul.core.transitions import Row
-from django_moul.exceptions import InvalidJob, JobExecuting
+from django_moul.exceptions import InvalidJob
 from django_moul.models import Job
 from django_moul.operate import actions, filters
 
@@ -131,7 +131,7 @@ class JobAdmin(ReadOnlyAdmin):
 
     def _rerun(self, request: HttpRequest, job: Job) -> HttpResponse:
         start = rerun.chosen(job, request.POST.get("entry"))
-        if start and "confirmed" not in request.POST:
+        if start and not rerun.is_confirmed(job, start, request.POST):
             return self._ask(request, "rerun", job, **rerun.question(job, start))
         return self.perform(request, job.id, partial(rerun.act, job, start), job_id=job.id)
 
@@ -139,6 +139,9 @@ class JobAdmin(ReadOnlyAdmin):
         wait = flows.still_waiting(job, "event", request.POST.get("wait"))
         if not wait:
             return self.perform(request, job.id, lambda: flows.MOVED_ON, job_id=job.id)
+        if why := flows.why_too_late(job, wait):
+            refusal = (False, f"Nothing was emitted for the job: {why}.")
+            return self.perform(request, job.id, lambda: refusal, job_id=job.id)
         form = flows.EmitForm(job, wait, request.POST if "confirmed" in request.POST else None)
         if form.is_valid():
             return self.perform(request, job.id, form.emit, job_id=job.id)
@@ -158,7 +161,7 @@ class JobAdmin(ReadOnlyAdmin):
         if job and (request.method != "POST" or not deletion.is_allowed):
             warnings = bulk.warnings_of("delete", [job_id])
             return self._ask(request, "delete", job, deletion=deletion, **warnings)
-        delete = partial(_delete, job or Job(id=job_id))
+        delete = partial(_delete, job or Job(id=job_id), request.POST.get("state"))
         self.perform(request, job_id, delete, job_id=job_id, flag=DELETION)
         return self._to_list()
 
@@ -210,11 +213,16 @@ def _cancel(job: Job) -> Report:
     return False, f"The job was not cancelled: it is {job.state}."
 
 
-def _delete(job: Job) -> Report:
+def _delete(job: Job, shown_state: str | None) -> Report:
+    def is_as_shown(row: Row) -> bool:
+        # A colleague may have retried a dead job, which is then work that somebody is waiting for.
+        return row.state == (shown_state or job.state) and row.state != "executing"
+
     try:
-        job.delete()
-    except JobExecuting:
-        return False, "The job was not deleted: it is executing. Cancel it first."
+        if actions.apply_where("delete", [job.id], is_as_shown):
+            return True, "Deleted the job."
     except IntegrityError:
         return False, "The job was not deleted: one of the project's own rows refers to it."
-    return True, "Deleted the job."
+    if job.state == "executing":
+        return False, "The job was not deleted: it is executing. Cancel it first."
+    return False, "The job was not deleted: its state has changed since you were asked."

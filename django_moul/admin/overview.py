@@ -72,7 +72,8 @@ def _switch(action: str, queue: str, worker: str | None, subject: str) -> Report
 
 
 def _is_in_queue(worker: str, queue: str) -> bool:
-    declared = registry.find(worker)
+    # `registry.find` would import whatever module the form names.
+    declared = registry.workers.get(worker)
     names = {"worker": worker, "queue": queue}
     return (
         bool(declared and (declared.option("queue") or "default") == queue)

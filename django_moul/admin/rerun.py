@@ -3,10 +3,13 @@
 import hashlib
 from typing import Any, NamedTuple
 
+from django.db.models import QuerySet
+from django.http import QueryDict
+
 from django_moul.admin import effects
 from django_moul.admin.base import Report
 from django_moul.exceptions import InvalidJob
-from django_moul.models import Job
+from django_moul.models import Job, Step
 from django_moul.operate import masked
 
 MAX_OFFERED = 200
@@ -42,15 +45,25 @@ def chosen(job: Job, key: str | None) -> Start | None:
 
 def question(job: Job, start: Start) -> dict[str, Any]:
     """What the confirmation page says."""
-    first = job.steps.exclude(kind="patch").filter(name=start.name).order_by("position")
-    forgotten = job.steps.filter(position__gte=first.values_list("position", flat=True)[0])
+    forgotten = _forgotten(job, start)
+    count = forgotten.count()
     return {
         "from_step": masked.masker_of(job).text(start.name),
-        "forgotten": forgotten.count(),
+        "forgotten": count,
         "effects": effects.of_rerun(job, forgotten),
         "followed_up": effects.count_followed_up([job.id]),
-        "fields": [("action", ["rerun"]), ("entry", [start.key])],
+        "fields": [("action", ["rerun"]), ("entry", [start.key]), ("forgotten", [str(count)])],
     }
+
+
+def is_confirmed(job: Job, start: Start, form: QueryDict) -> bool:
+    """The flow may have taken more steps since the question, and it would repeat those too."""
+    return "confirmed" in form and form.get("forgotten") == str(_forgotten(job, start).count())
+
+
+def _forgotten(job: Job, start: Start) -> QuerySet[Step]:
+    first = job.steps.exclude(kind="patch").filter(name=start.name).order_by("position")
+    return job.steps.filter(position__gte=first.values_list("position", flat=True)[0])
 
 
 def act(job: Job, start: Start | None) -> Report:

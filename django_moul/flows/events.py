@@ -63,6 +63,11 @@ def is_stored(scope: str, name: str, given_id: str) -> bool:
     return same.exists()
 
 
+def has_event_for(db: Database, job_id: str) -> bool:
+    """Whether a waiting job's answer is stored, and only has to be noticed by a node."""
+    return bool(db.many_rows("id", f"{_OF_JOBS} AND {inbox.NEXT_EVENT} IS NOT NULL", [job_id]))
+
+
 # Putting aside and waking, on a node's own thread
 
 

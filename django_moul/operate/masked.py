@@ -68,7 +68,7 @@ def maskers_of(jobs: Collection[Job]) -> dict[str, Masker]:
 
 def summaries(ids: list[str]) -> list[Summary]:
     """In the order of the ids, leaving out any job that has been deleted."""
-    jobs = Job.objects.defer("args", "result", "errors", "progress").annotate(
+    jobs = Job.objects.defer("args", "result", "errors").annotate(
         start_of_args=Substr(AsWritten("args"), 1, MAX_SUMMARISED_CHARACTERS),
         start_of_result=Substr(AsWritten("result"), 1, MAX_SUMMARISED_CHARACTERS),
     )

@@ -48,12 +48,15 @@ class Entry:
     event_names: list[str] = field(default_factory=list)
     scope: str = ""  # An event must be emitted in this scope to reach the wait.
     children: int | None = None
+    children_done: int = 0  # Counted only while the job is waiting for them.
 
     @property
     def awaited(self) -> str:
         """The events or the children that a wait is for, in words."""
-        if self.kind == "children":
-            return f"{self.children:,} {'child' if self.children == 1 else 'children'}"
+        if self.children is not None:
+            everyone = f"{self.children:,} {'child' if self.children == 1 else 'children'}"
+            left = self.children - self.children_done
+            return f"{left:,} of {everyone}" if self.children_done else everyone
         names = " or ".join(self.event_names[:MAX_NAMES_IN_WORDS])
         others = len(self.event_names) - MAX_NAMES_IN_WORDS
         return f"{names} or {others} more" if others > 0 else names
@@ -143,7 +146,7 @@ def timeline(job: Job, most: int = 200, before: int | None = None) -> list[Entry
 
     entries = []
     for step in reversed(steps):
-        entry = _entry(step)
+        entry = _entry(step, job)
         entry.is_too_long = step.pk in too_long
         if step.kind in ("enqueue", "undo") or (step.kind == "children" and step.error):
             entry.job_id = values.get(step.pk)
@@ -179,13 +182,18 @@ def current_wait(job: Job) -> Entry | None:
 
 def current_waits(jobs: Iterable[Job]) -> dict[str, Entry]:
     """As `current_wait`, by job id, in one query. It takes none if no job is waiting."""
-    steps = {
-        job.id: job.wait_step
-        for job in jobs
-        if job.waits_for in WAITS and job.state in ("scheduled", "waiting")
+    waiting = {job.id: job for job in jobs if _is_waiting(job)}
+    names = {job.wait_step for job in waiting.values()}
+    waits = _steps().filter(job_id__in=waiting, name__in=names, kind__in=WAITS)
+    return {
+        wait.job_id: _entry(wait, waiting[wait.job_id])
+        for wait in waits
+        if waiting[wait.job_id].wait_step == wait.name
     }
-    waits = _steps().filter(job_id__in=steps, name__in=set(steps.values()), kind__in=WAITS)
-    return {wait.job_id: _entry(wait) for wait in waits if steps[wait.job_id] == wait.name}
+
+
+def _is_waiting(job: Job) -> bool:
+    return job.waits_for in WAITS and job.state in ("scheduled", "waiting")
 
 
 def _steps() -> QuerySet[Step]:
@@ -193,7 +201,7 @@ def _steps() -> QuerySet[Step]:
     return Step.objects.exclude(kind="cursor").defer("value", "types", "prepared")
 
 
-def _entry(step: Step) -> Entry:
+def _entry(step: Step, job: Job) -> Entry:
     return Entry(
         step.name,
         step.kind,
@@ -205,4 +213,11 @@ def _entry(step: Step) -> Entry:
         event_names=step.event_names or [],
         scope=step.scope or "",
         children=step.children,
+        children_done=_children_done(step, job),
     )
+
+
+def _children_done(step: Step, job: Job) -> int:
+    """Nodes keep this count in a waiting parent's progress, so no page has to read the children."""
+    is_current = _is_waiting(job) and (step.kind, step.name) == ("children", job.wait_step)
+    return int(job.progress["done"]) if is_current and job.progress else 0

@@ -1,11 +1,12 @@
 """A flow's timeline, its buttons, and the graph of a workflow."""
 
 import json
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from io import StringIO
 
 import pytest
 from django.core.management import call_command
+from freezegun import freeze_time
 
 from django_moul import current_job, emit, enqueue_many, worker
 from django_moul.models import Event, Job
@@ -110,6 +111,37 @@ def test_a_wait_is_answered_once_and_in_its_own_scope(admin_client, monkeypatch)
     drain()
     assert states(job, other_tenant) == ["scheduled", "waiting"]
     assert "hunter2" not in admin_client.get(url_of(job, "history")).text
+
+
+def test_no_event_is_offered_or_taken_once_it_could_not_end_the_wait(admin_client, flow):
+    form = emit_form(admin_client, flow) | {"event": 0}
+    with freeze_time(datetime.now(UTC) + timedelta(days=2)):
+        page = words(admin_client.post(url_of(flow), form, follow=True))
+    assert "Nothing was emitted" in page and "Its wait has timed out" in page
+    assert "Emit an event" not in page and not Event.objects.exists()
+
+    form = emit_form(admin_client, flow) | {"event": 0}
+    emit("refused:hunter2")
+    page = words(admin_client.post(url_of(flow), form, follow=True))
+    assert "Nothing was emitted" in page and "Its event has arrived already" in page
+    assert "Emit an event" not in page and Event.objects.count() == 1
+
+
+def test_a_parent_says_how_many_children_are_left_and_shows_a_result_of_1(admin_client):
+    def body(job):
+        job.run("count", echo.prepare(1))
+        job.run_many("parts", [*[echo.prepare()] * 4, *[echo.using(delay=60).prepare()] * 3])
+
+    job = scripts.start(body)
+    steps = StringIO()
+    call_command("moul_worker", "steps", job.id, stdout=steps)
+    page = words(admin_client.get(url_of(job)))
+    for text in page, words(admin_client.get(JOBS)), steps.getvalue():
+        assert "Waiting for 3 of 7 children" in text and "Waiting for 7" not in text
+    events = admin_client.get(url_of(job)).context["timeline"]
+    assert [event["value"] for event in events if event.get("step") == "count"] == ["1"]
+    drain(advance=61)
+    assert "parts: Ran 7 children" in words(admin_client.get(url_of(job)))
 
 
 def test_a_bad_value_is_refused_by_name_and_kept_for_correcting(admin_client, flow):

@@ -55,6 +55,14 @@ def test_an_executing_job_is_not_deleted(admin_client):
     assert states(job) == ["executing"]
 
 
+def test_a_job_that_was_retried_since_the_question_is_not_deleted(admin_client):
+    (job,) = bury("boom")
+    form = form_with(admin_client.get(url_of(job, "delete")), "Yes, delete")
+    job.retry()
+    assert "not deleted" in words(admin_client.post(url_of(job, "delete"), form, follow=True))
+    assert states(job) == ["available"]
+
+
 def test_progress_and_steps_are_shown_in_order_without_secrets(admin_client):
     job = stepper.enqueue()
     drain()

@@ -1,4 +1,5 @@
 import re
+import sys
 import time
 
 from django.contrib.admin.models import LogEntry
@@ -98,6 +99,11 @@ def test_a_worker_is_not_paused_in_a_queue_that_it_never_uses(admin_client):
     assert not status().queues
     flaky.using(queue="mail").enqueue()
     assert "Paused worker" in words(admin_client.post(OVERVIEW, form, follow=True))
+
+
+def test_pausing_imports_no_module_that_the_form_names(admin_client):
+    admin_client.post(OVERVIEW, {"action": "pause", "queue": "mail", "worker": "tabnanny.check"})
+    assert "tabnanny" not in sys.modules
 
 
 def test_a_cause_stays_while_its_job_is_tried_again(admin_client):

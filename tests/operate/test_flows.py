@@ -160,6 +160,14 @@ def test_the_admin_asks_before_it_reruns_and_names_the_children(admin_client, fl
     assert drain() == 0
 
 
+def test_the_admin_asks_again_if_the_flow_has_taken_more_steps(admin_client):
+    job = scripts.start(lambda job: [job.sleep("trial", 60), job.step("bill", record, "billed")])
+    form = form_with(rerun_form(admin_client, job, "trial"), "Yes, rerun")
+    drain(advance=61)
+    assert "forgets 2 entries" in words(admin_client.post(url_of(job), form))
+    assert scripts.fresh(job).state == "completed"
+
+
 def test_only_those_who_may_change_jobs_can_rerun(client, flow):
     user = User.objects.create_user("viewer", is_staff=True)
     user.user_permissions.add(Permission.objects.get(codename="view_job"))
