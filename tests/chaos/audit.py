@@ -87,7 +87,7 @@ class Audit:
         """No job was lost."""
         yield from self.graph.keys() - self.jobs.keys()
         for job in self.jobs.values():
-            may_die = job.worker in (fragile.name, poisonous.name)
+            may_die = job.worker in (fragile.name, poisonous.name, features.doomed.name)
             if job.state != "completed" and not (may_die and job.state == "discarded"):
                 yield job
 
