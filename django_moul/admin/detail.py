@@ -11,7 +11,7 @@ from django_moul.core import logs, nodes
 from django_moul.db import database
 from django_moul.masking import Masker
 from django_moul.models import Dependency, Job, LogLine, Pause
-from django_moul.operate import errors, masked, timeline
+from django_moul.operate import masked, timeline
 from django_moul.operate.graph import dead_children
 from django_moul.operate.timeline import Entry
 from django_moul.rules import batches
@@ -93,7 +93,7 @@ def _timeline(job: Job, entries: list[Entry], masker: Masker) -> list[dict[str, 
     events = [_event("Enqueued", job.inserted_at)]
     # Once the job has completed, its failures are history and no cause for alarm.
     tone = "scheduled" if job.state == "completed" else "discarded"
-    for error in errors.shown(job.errors, masker):
+    for error in masker.errors(job.errors):
         at = datetime.fromisoformat(error["at"])
         text = f"Attempt {error['attempt']} failed on {error['node']}"
         if not error["node"] or error["exception"].endswith(".JobCancelled"):

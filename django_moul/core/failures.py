@@ -5,12 +5,16 @@ numbers, addresses and paths are particulars, and become "…". Status codes and
 a 503 and a 402, or a missing 'address' and a missing 'sha', call for different things.
 """
 
+import os
 import re
 import sysconfig
 import traceback
 from functools import lru_cache
+from itertools import dropwhile
+from pathlib import Path
 from typing import Self
 
+import asgiref
 from msgspec import Struct
 
 from django_moul.masking import Masker
@@ -61,6 +65,14 @@ _UNPRONOUNCEABLE = re.compile(r"[^aeiouy]{6}|q[^ul]|^[a-f]{8,}$|[jvwxz][jqvxz]",
 _GAPS = re.compile(rf"{GAP}(?:[,: ]*{GAP})*:?")
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_WAY_TO_THE_HANDLER = (
+    str(Path(__file__).parent.parent) + os.sep,
+    str(Path(asgiref.__file__).parent) + os.sep,
+    *(
+        os.path.join(_STANDARD_LIBRARY, name)
+        for name in ("asyncio", "concurrent", "contextlib.py", "threading.py")
+    ),
+)
 
 
 class Failure(Struct):
@@ -127,9 +139,26 @@ def _message_of(error: BaseException) -> str:
 
 def _traceback_of(error: BaseException) -> str:
     try:
-        return "".join(traceback.format_exception(error))
+        summary = traceback.TracebackException.from_exception(
+            error, lookup_lines=False, compact=True
+        )
+        _trim(summary)
+        return "".join(summary.format())
     except BaseException:  # The exception's own methods may raise anything.
         return "".join(traceback.format_tb(error.__traceback__))
+
+
+def _trim(summary: traceback.TracebackException) -> None:
+    summary.stack = from_the_handler(summary.stack)
+    for linked in (summary.__cause__, summary.__context__, *(summary.exceptions or ())):
+        if linked:
+            _trim(linked)
+
+
+def from_the_handler(stack: traceback.StackSummary) -> traceback.StackSummary:
+    """Without the frames by which a node reaches a handler, which are the same for every job."""
+    rest = list(dropwhile(lambda frame: frame.filename.startswith(_WAY_TO_THE_HANDLER), stack))
+    return traceback.StackSummary.from_list(rest) if rest else stack
 
 
 @lru_cache(maxsize=256)

@@ -25,7 +25,6 @@ from django_moul.exceptions import InvalidJob
 from django_moul.fields import AsWritten
 from django_moul.models import Job, JobQuerySet
 from django_moul.operate import filters, masked, phrases
-from django_moul.operate.errors import from_the_handler
 from django_moul.operate.phrases import Phrase, as_json, folded, holds, json_holds
 
 MAX_CHARACTERS = 4000  # Enough for the longest message that is stored, or for 120 ids.
@@ -95,7 +94,7 @@ class _Shown:
         yield self._masker.error_line(self.job.error or "")  # It may end in the middle of a word.
         yield from self._messages
         for traceback in {error["traceback"] for error in self.job.errors}:
-            yield self._masker.text(from_the_handler(traceback))
+            yield self._masker.text(traceback)
 
     def data(self) -> Iterator[str]:
         """As a job's page spells it, as the list does, and as plain text."""

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from django_moul import runtime, serialization, signals, validation
 from django_moul.core import callbacks
-from django_moul.core.failures import Failure
+from django_moul.core.failures import Failure, from_the_handler
 from django_moul.core.outcomes import Claim, Ending, Outcome, is_final
 from django_moul.engine.attempt.job_logging import LogBuffer, log_failure
 from django_moul.engine.attempt.rows import loading_first
@@ -225,8 +225,8 @@ class Attempt(RunningJob):
         if self.outcome:
             return self.outcome
         frame = None if self.is_async else sys._current_frames().get(self.thread)
-        stack = "".join(traceback.format_stack(frame)) if frame else ""
-        return self.report_late(self.stopped(stack))
+        lines = from_the_handler(traceback.extract_stack(frame)).format() if frame else []
+        return self.report_late(self.stopped("".join(lines)))
 
     def final_failure(self, error: BaseException) -> Failure | None:
         """What the job will be discarded with if its handler raises this, or None if it won't."""
