@@ -44,6 +44,8 @@ class MoulTask(base.Task):  # type: ignore[type-arg]
 
 
 class MoulBackend(BaseTaskBackend):
+    """The backend to name in TASKS, which runs each task of django.tasks as a job."""
+
     task_class = MoulTask
     supports_async_task = supports_defer = supports_get_result = supports_priority = True
 

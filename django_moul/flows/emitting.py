@@ -66,6 +66,7 @@ def emit(name: str, value: Any = None, id: EventId | None = None) -> bool:
 
 
 async def aemit(name: str, value: Any = None, id: EventId | None = None) -> bool:
+    """As `emit`, for async code."""
     return await sync_to_async(emit)(name, value, id)
 
 

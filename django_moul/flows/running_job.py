@@ -53,7 +53,11 @@ _WHEN = validation.text("completed|finished", "completed or finished")
 
 
 class RunningJob(PlainJob):
-    """One attempt at a job, as `current_job()` returns it."""
+    """One attempt at a job, as `current_job()` returns it.
+
+    The `name` of a step or a wait has up to 190 characters, and stands for one call in the job's
+    life. An async handler awaits the methods whose names begin with `a`.
+    """
 
     # The `transaction_depths` before the attempt began. Only drain() starts one in a transaction.
     outer_depths: Mapping[str, int] = {}
@@ -97,7 +101,7 @@ class RunningJob(PlainJob):
     # Steps
 
     def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call a function, unless an earlier run has: then end as it did."""
+        """Call a function and store its value. A later run gets that value without the call."""
         if iscoroutinefunction(function):
             self.replay.refuse(f"The function of step {name!r} is async; use astep.")
         step = self._step(name, function)
@@ -113,6 +117,7 @@ class RunningJob(PlainJob):
         self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
     async def astep(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """As `step`, for async code. The function may be sync or async."""
         step = self._step(name, function)
         call = partial(function, *args, **kwargs)
         return await step.atake(self._tasks, call, iscoroutinefunction(function))
@@ -146,7 +151,7 @@ class RunningJob(PlainJob):
         function: Callable[[M], object],
         size: int = DEFAULT_SIZE,
     ) -> int:
-        """The function is sync here too, since it runs in a transaction."""
+        """As `each`, for async code. The function is still sync: it runs in a transaction."""
         return await on_thread(self.each, name, queryset, function, size)
 
     def enqueue(self, name: str, job: Prepared) -> str:
@@ -177,9 +182,11 @@ class RunningJob(PlainJob):
             replay.store(entry, lambda db: db.update([self.id], watched=True))
 
     async def aenqueue(self, name: str, job: Prepared) -> str:
+        """As `enqueue`, for async code."""
         return await on_thread(self.enqueue, name, job)
 
     async def aundo(self, name: str, job: Prepared) -> None:
+        """As `undo`, for async code."""
         await on_thread(self.undo, name, job)
 
     # These never block an event loop, so async code calls them as they are.
@@ -251,7 +258,11 @@ class RunningJob(PlainJob):
     @overload
     def run(self, name: str, job: Prepared[T], when: When = "completed") -> T: ...
     def run(self, name: str, job: Prepared, when: When = "completed") -> Any:
-        """Enqueue a child, once, and return its result. Raises ChildFailed if it has none."""
+        """Enqueue a child, once, wait for it, and return its result.
+
+        While the child is discarded the wait goes on. With `when="finished"` it raises ChildFailed
+        instead.
+        """
         decide = partial(self._decide_on_children, [job], when)
         result = self._wait(
             name, "children", decide, lambda entry: child_results.only_result(entry, job)
@@ -261,7 +272,11 @@ class RunningJob(PlainJob):
         return result
 
     def run_many(self, name: str, jobs: Iterable[Prepared], when: When = "completed") -> Children:
-        """Enqueue children, once, and return the id, state, result and error of each, in order."""
+        """Enqueue children, once, and wait for all of them.
+
+        Returns a sequence with the `id`, `state`, `result` and `error` of each, in order. With
+        `when="finished"`, a child that is discarded or deleted does not hold up the wait.
+        """
         decide = partial(self._decide_on_children, jobs, when)
         return self._wait(name, "children", decide, partial(Children, self.replay))
 
@@ -274,6 +289,7 @@ class RunningJob(PlainJob):
         return ChildrenWait(entry.name, entry, self._to_record(entry, is_new), [])
 
     async def asleep(self, name: str, until: Until) -> None:
+        """As `sleep`, for async code."""
         await self._await("sleep", name, partial(self.sleep, name, until))
 
     @overload
@@ -287,6 +303,7 @@ class RunningJob(PlainJob):
     async def await_for(
         self, step: str, names: str | Iterable[str], timeout: Until | None = None
     ) -> Event | None:
+        """As `wait_for`, for async code."""
         return await self._await("event", step, lambda: self.wait_for(step, names, timeout))
 
     @overload
@@ -296,11 +313,13 @@ class RunningJob(PlainJob):
     @overload
     async def arun(self, name: str, job: Prepared[T], when: When = "completed") -> T: ...
     async def arun(self, name: str, job: Prepared, when: When = "completed") -> Any:
+        """As `run`, for async code."""
         return await self._await("children", name, lambda: self.run(name, job, when))
 
     async def arun_many(
         self, name: str, jobs: Iterable[Prepared], when: When = "completed"
     ) -> Children:
+        """As `run_many`, for async code. Read more than 500 children with `async for`."""
         entries = await self._await("children", name, partial(self.run_many, name, jobs, when))
         await anext(aiter(entries), None)  # Reads the first page, so that a plain loop can use it.
         return entries

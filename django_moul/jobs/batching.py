@@ -34,7 +34,7 @@ class BatchOptions(TypedDict, total=False):
 
 
 class BatchItem(msgspec.Struct, frozen=True):
-    """One of the jobs that a batch handler is given."""
+    """One of the jobs that a batch handler is given, with its `args` by parameter name."""
 
     id: str
     args: dict[str, Any]  # By parameter name, with defaults filled in.

@@ -46,6 +46,7 @@ def running_step() -> RunningStep | None:
 
 
 def current_job() -> "RunningJob":
+    """The job that this code is running for. Raises RuntimeError outside a job."""
     try:
         return CURRENT.get()
     except LookupError:
@@ -68,26 +69,32 @@ class PlainJob:
 
     @property
     def id(self) -> str:
+        """The job's id, which is the same in every attempt."""
         return self.claim.id
 
     @property
     def worker(self) -> str:
+        """The worker's name, as the job stores it."""
         return self.claim.worker
 
     @property
     def queue(self) -> str:
+        """The name of the job's queue."""
         return self.claim.queue
 
     @property
     def attempt(self) -> int:
+        """The number of this attempt, from 1."""
         return self.claim.attempt
 
     @property
     def max_attempts(self) -> int:
+        """How many attempts the job may use."""
         return self.claim.max_attempts
 
     @cached_property
     def meta(self) -> dict[str, Any]:
+        """The `meta` that the job was enqueued with, and what middleware added to it."""
         return dict(serialization.loads(self.claim.meta))
 
     @property
@@ -155,6 +162,7 @@ class PlainJob:
         return after.upstream(database(), self.claim)
 
     async def aupstream(self) -> list[after.Upstream]:
+        """As `upstream`, for async code."""
         return await sync_to_async(self.upstream)()
 
 

@@ -171,13 +171,19 @@ class Worker(Generic[P, R]):
     # Enqueueing
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> "models.Job":
+        """Store a job for this call, in the caller's transaction, and return it.
+
+        Raises InvalidJob if an argument would not arrive as it was given, and DuplicateJob if the
+        job's own `id` is taken.
+        """
         return enqueue_one(self.prepare(*args, **kwargs))
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> "models.Job":
+        """As `enqueue`, for async code."""
         return await sync_to_async(partial(self.enqueue, *args, **kwargs))()
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared[R]:
-        """Check and encode a job for `enqueue_many`, without storing it."""
+        """Check a call without storing it, for `enqueue_many` or a flow's `run` and `undo`."""
         return self.prepare_named(self.arguments.bind(args, kwargs))
 
     def prepare_named(self, named: Mapping[str, Any]) -> Prepared:
@@ -293,6 +299,7 @@ class Worker(Generic[P, R]):
         return stored.store(self, name, layers.current_scope(), given)
 
     async def aschedule(self, name: str, **given: Unpack[ScheduleOptions]) -> "models.Schedule":
+        """As `schedule`, for async code."""
         return await sync_to_async(self.schedule)(name, **given)
 
     # Running
@@ -380,4 +387,5 @@ async def aenqueue(
     args: Mapping[str, Any] | None = None,
     **given: Unpack[JobOptions],
 ) -> "models.Job":
+    """As `enqueue`, for async code."""
     return await sync_to_async(enqueue)(worker, args, **given)

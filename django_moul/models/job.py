@@ -41,6 +41,8 @@ class Manager(models.Manager[M]):
 
 
 class State(models.TextChoices):
+    """The states of a job. Each is equal to its name in lower case."""
+
     AVAILABLE = "available"
     SCHEDULED = "scheduled"
     WAITING = "waiting"
@@ -51,7 +53,10 @@ class State(models.TextChoices):
 
 
 class JobQuerySet(models.QuerySet["Job"]):
+    """What `Job.objects` returns: a queryset with these methods besides."""
+
     def tagged(self, tag: str) -> Self:
+        """The jobs among these that have this tag."""
         # Tags are stored in their composed form, except by 0.1.0, which kept them as given.
         has_tag = Q()
         for form in {tag, unicodedata.normalize("NFC", tag)}:
@@ -71,6 +76,7 @@ class JobQuerySet(models.QuerySet["Job"]):
         return search.matching(self, text)
 
     def failed_with(self, text: str) -> Self:
+        """The jobs whose last error has this text in its first line, or as its whole cause."""
         # On MySQL `icontains` would follow the column's binary collation.
         has_text = Q(folded__contains=Lower(models.Value(text)))
         return self.alias(folded=Lower("error")).filter(has_text | Q(cause=text))
@@ -274,7 +280,7 @@ class Job(SavesChanges):
         return actions.cancel_one(self)
 
     def delete(self, *args: Any, **kwargs: Any) -> tuple[int, dict[str, int]]:
-        """Raises JobExecuting for a running job."""
+        """Delete the job. Raises JobExecuting if it is running."""
         from django_moul.operate import actions
 
         count = actions.delete_one(self)
@@ -289,6 +295,7 @@ class Job(SavesChanges):
         return results.wait(self, timeout)
 
     async def aget_result(self, timeout: Duration | None = None) -> Any:
+        """As `get_result`, for async code."""
         from django_moul.operate import results
 
         return await results.await_(self, timeout)
@@ -300,7 +307,10 @@ class Job(SavesChanges):
         cancel: bool = False,
         expires: Duration | datetime | None = None,
     ) -> str:
-        """A signed URL for the job's state, progress and stream. By default it lasts a day."""
+        """A signed URL for the job's state, progress and stream. By default it lasts a day.
+
+        With `result` it also shows the result, and with `cancel` a POST to it cancels the job.
+        """
         from django_moul.watch import links
 
         return links.url_of(self, result=result, cancel=cancel, expires=expires)

@@ -113,6 +113,7 @@ def unschedule(name: str) -> bool:
 
 
 async def aunschedule(name: str) -> bool:
+    """As `unschedule`, for async code."""
     return await sync_to_async(unschedule)(name)
 
 

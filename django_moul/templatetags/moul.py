@@ -21,6 +21,10 @@ def job_progress(
     expires: Duration | datetime | None = None,
     label: str = "",
 ) -> dict[str, Any]:
+    """Draw a job's progress bar. `label` names it for screen readers.
+
+    The other options are those of `Job.watch_url`.
+    """
     if not isinstance(job, Job):
         raise InvalidJob(f"job_progress needs a Job, as enqueue() returns, not {job!r:.100}.")
     url = job.watch_url(result=result, cancel=cancel, expires=expires)
