@@ -3,10 +3,7 @@
 from django.contrib import admin
 
 from django_moul.admin.background import background_action
-from django_moul.admin.dead_letters import DeadLetterAdmin
-from django_moul.admin.jobs import JobAdmin
-from django_moul.admin.overview import OverviewAdmin
-from django_moul.admin.schedules import ScheduleAdmin
+from django_moul.admin.model_admins import DeadLetterAdmin, JobAdmin, OverviewAdmin, ScheduleAdmin
 from django_moul.models import DeadLetter, Job, Overview, Schedule
 
 __all__ = ["background_action", "register"]

@@ -29,44 +29,44 @@ class _Shown(forms.Form):
     last_seen = forms.DateTimeField()
 
 
-class DeadLetterAdmin(ReadOnlyAdmin):
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        queue = request.GET.get("queue")
-        if request.method == "POST":
-            return self._retry(request, queue)
-        self.require(request)
-        groups = stats.dead_letters(queue, limit=MAX_GROUPS + 1)
-        paused = pauses.paused(database())
-        return self.render(
-            request,
-            "dead_letters",
-            title=f"Dead letters in {queue}" if queue else "Dead letters",
-            queue=queue,
-            groups=[_row(group, queue, paused) for group in groups[:MAX_GROUPS]],
-            has_more=len(groups) > MAX_GROUPS,
-        )
+def view(page: ReadOnlyAdmin, request: HttpRequest) -> HttpResponse:
+    queue = request.GET.get("queue")
+    if request.method == "POST":
+        return _retry(page, request, queue)
+    page.require(request)
+    groups = stats.dead_letters(queue, limit=MAX_GROUPS + 1)
+    paused = pauses.paused(database())
+    return page.render(
+        request,
+        "dead_letters",
+        title=f"Dead letters in {queue}" if queue else "Dead letters",
+        queue=queue,
+        groups=[_row(group, queue, paused) for group in groups[:MAX_GROUPS]],
+        has_more=len(groups) > MAX_GROUPS,
+    )
 
-    def _retry(self, request: HttpRequest, queue: str | None) -> HttpResponse:
-        self.require(request, "change_job")
-        if not {"worker", "cause"} <= request.POST.keys():
-            raise BadRequest("A group has a worker and a cause.")
-        cause = unquote(request.POST["cause"]).replace("\0", "")
-        group: dict[str, Any] = {
-            "worker": request.POST["worker"],
-            "cause": cause,
-            "raised_in": request.POST.get("raised_in"),
-            "queue": queue or None,
-        }
-        jobs = Filters(state="discarded", **group).jobs()
-        # Jobs that have joined the group since the page counted it are left for the next page.
-        shown = _Shown(request.POST)
-        if shown.is_valid():
-            jobs = jobs.filter(failed_at__lte=shown.cleaned_data["last_seen"])
-        ids = list(jobs.values_list("id", flat=True))
-        name = "retry_cancelled_too" if cause.startswith(stats.CANCELLATION) else "retry"
-        subject = f"the dead letters with {display.describe(group)}"
-        retry = bulk.Bulk(self, request, bulk.ACTIONS[name], subject, ("discarded",))
-        return retry.respond(ids.copy, must_ask=len(ids) != shown.cleaned_data.get("count"))
+
+def _retry(page: ReadOnlyAdmin, request: HttpRequest, queue: str | None) -> HttpResponse:
+    page.require(request, "change_job")
+    if not {"worker", "cause"} <= request.POST.keys():
+        raise BadRequest("A group has a worker and a cause.")
+    cause = unquote(request.POST["cause"]).replace("\0", "")
+    group: dict[str, Any] = {
+        "worker": request.POST["worker"],
+        "cause": cause,
+        "raised_in": request.POST.get("raised_in"),
+        "queue": queue or None,
+    }
+    jobs = Filters(state="discarded", **group).jobs()
+    # Jobs that have joined the group since the page counted it are left for the next page.
+    shown = _Shown(request.POST)
+    if shown.is_valid():
+        jobs = jobs.filter(failed_at__lte=shown.cleaned_data["last_seen"])
+    ids = list(jobs.values_list("id", flat=True))
+    name = "retry_cancelled_too" if cause.startswith(stats.CANCELLATION) else "retry"
+    subject = f"the dead letters with {display.describe(group)}"
+    retry = bulk.Bulk(page, request, bulk.ACTIONS[name], subject, ("discarded",))
+    return retry.respond(ids.copy, must_ask=len(ids) != shown.cleaned_data.get("count"))
 
 
 def _row(

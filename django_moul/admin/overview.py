@@ -21,41 +21,41 @@ from django_moul.rules import pauses
 
 BARS = 60
 CHART_HEIGHT = 100  # In the SVG's own units, as is the next.
-MARKED_BARS = (0, 15, 30, 45)  # The axis gives the time at which each of these begins.
 MIN_BAR_HEIGHT = 2  # So that one failure among a million still shows.
+MARKED_BARS = (0, 15, 30, 45)  # The axis gives the time at which each of these begins.
 
 
-class OverviewAdmin(ReadOnlyAdmin):
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        if request.method == "POST":
-            return self._act(request)
-        self.require(request)
-        hours = 24 if request.GET.get("hours") == "24" else 1
-        find = request.GET.get("find", "")
-        return self.render(
-            request,
-            "overview/live" if is_refresh(request) else "overview/page",
-            title="Overview",
-            now=display.exact(datetime.now(UTC)),
-            recent=totals.RECENT_MINUTES,
-            hours=hours,
-            find=find,
-            charts=_charts(hours),
-            declared=sorted({worker.name for worker in registry.workers.values()}),
-            **Sections(find).context(),
-            schedules=schedules.first_few(),
-        )
+def view(page: ReadOnlyAdmin, request: HttpRequest) -> HttpResponse:
+    if request.method == "POST":
+        return _act(page, request)
+    page.require(request)
+    hours = 24 if request.GET.get("hours") == "24" else 1
+    find = request.GET.get("find", "")
+    return page.render(
+        request,
+        "overview/live" if is_refresh(request) else "overview/page",
+        title="Overview",
+        now=display.exact(datetime.now(UTC)),
+        recent=totals.RECENT_MINUTES,
+        hours=hours,
+        find=find,
+        charts=_charts(hours),
+        declared=sorted({worker.name for worker in registry.workers.values()}),
+        **Sections(find).context(),
+        schedules=schedules.first_few(),
+    )
 
-    def _act(self, request: HttpRequest) -> HttpResponse:
-        self.require(request, "manage_queues")
-        action = request.POST.get("action")
-        if "schedule" in request.POST:
-            return schedules.ScheduleAdmin(Schedule, self.admin_site).act(request)
-        if action not in ("pause", "resume"):
-            raise BadRequest("Unknown action.")
-        queue, worker = request.POST.get("queue", ""), request.POST.get("worker")
-        subject = f"queue {queue}" if worker is None else f"worker {worker} in queue {queue}"
-        return self.perform(request, subject, partial(_switch, action, queue, worker, subject))
+
+def _act(page: ReadOnlyAdmin, request: HttpRequest) -> HttpResponse:
+    page.require(request, "manage_queues")
+    action = request.POST.get("action")
+    if "schedule" in request.POST:
+        return schedules.act(ReadOnlyAdmin(Schedule, page.admin_site), request)
+    if action not in ("pause", "resume"):
+        raise BadRequest("Unknown action.")
+    queue, worker = request.POST.get("queue", ""), request.POST.get("worker")
+    subject = f"queue {queue}" if worker is None else f"worker {worker} in queue {queue}"
+    return page.perform(request, subject, partial(_switch, action, queue, worker, subject))
 
 
 def _switch(action: str, queue: str, worker: str | None, subject: str) -> Report:

@@ -24,67 +24,65 @@ _GONE = False, "Nothing was done: that schedule has changed or gone since the pa
 _OVERTAKEN = "Nothing was saved: someone has changed this schedule. Here it is as it stands now."
 
 
-class ScheduleAdmin(ReadOnlyAdmin):
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return self.may(request, "manage_queues")
+def view(page: ReadOnlyAdmin, request: HttpRequest) -> HttpResponse:
+    if request.method == "POST":
+        return act(page, request)
+    page.require(request)
+    if "edit" in request.GET:
+        page.require(request, "manage_queues")
+        row = Schedule.objects.filter(pk=request.GET["edit"]).first()
+        if row:
+            return _form(page, request, row, TimingForm(row))
+    search = request.GET.get("q", "").strip()
+    listed = Paginator(actions.stored_ids(search), PER_PAGE).get_page(request.GET.get("p"))
+    declared = actions.declared(search)
+    rows = list(actions.stored_rows().filter(pk__in=list(listed)))
+    return page.render(
+        request,
+        "schedules/list",
+        title="Schedules",
+        search=search,
+        page=listed,
+        total=len(declared) + listed.paginator.count,
+        schedules=_shown([*declared, *rows] if listed.number == 1 else rows),
+    )
 
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        if request.method == "POST":
-            return self.act(request)
-        self.require(request)
-        if "edit" in request.GET:
-            self.require(request, "manage_queues")
-            row = Schedule.objects.filter(pk=request.GET["edit"]).first()
-            if row:
-                return self._form(request, row, TimingForm(row))
-        search = request.GET.get("q", "").strip()
-        page = Paginator(actions.stored_ids(search), PER_PAGE).get_page(request.GET.get("p"))
-        declared = actions.declared(search)
-        rows = list(actions.stored_rows().filter(pk__in=list(page)))
-        return self.render(
-            request,
-            "schedules/list",
-            title="Schedules",
-            search=search,
-            page=page,
-            total=len(declared) + page.paginator.count,
-            schedules=_shown([*declared, *rows] if page.number == 1 else rows),
-        )
 
-    def _form(
-        self, request: HttpRequest, row: Schedule, form: TimingForm, refusal: str = ""
-    ) -> HttpResponse:
-        return self.render(
-            request,
-            "schedules/edit",
-            title=f"Schedule {row.name}",
-            row=row,
-            version=_version(row),
-            form=form,
-            refusal=refusal,
-        )
+def _form(
+    page: ReadOnlyAdmin, request: HttpRequest, row: Schedule, form: TimingForm, refusal: str = ""
+) -> HttpResponse:
+    return page.render(
+        request,
+        "schedules/edit",
+        title=f"Schedule {row.name}",
+        row=row,
+        version=_version(row),
+        form=form,
+        refusal=refusal,
+    )
 
-    def act(self, request: HttpRequest) -> HttpResponse:
-        self.require(request, "manage_queues")
-        action = request.POST.get("action", "")
-        if action not in (*_ACTIONS, "preview", "retime"):
-            raise BadRequest("Unknown action.")
-        row = actions.find(request.POST.get("schedule", ""))
-        if not row:
-            return self.perform(request, "a schedule that has gone", lambda: _GONE)
-        if action in ("preview", "retime", "delete") and row.origin != "stored":
-            raise BadRequest("A declared schedule is changed in the code.")
-        is_as_shown = request.POST.get("version", _version(row)) == _version(row)
-        if action in ("preview", "retime"):
-            if not is_as_shown and not base.is_repeat(request):
-                return self._form(request, row, TimingForm(row), _OVERTAKEN)
-            form = TimingForm(row, request.POST)
-            if not form.is_valid() or action == "preview":
-                return self._form(request, row, form)
-            return self.perform(request, _subject(row), partial(_retime, row, form.timing))
-        act = partial(_ACTIONS[action], row) if is_as_shown else lambda: _GONE
-        flag = DELETION if action == "delete" else CHANGE
-        return self.perform(request, _subject(row), act, flag=flag)
+
+def act(page: ReadOnlyAdmin, request: HttpRequest) -> HttpResponse:
+    page.require(request, "manage_queues")
+    action = request.POST.get("action", "")
+    if action not in (*_ACTIONS, "preview", "retime"):
+        raise BadRequest("Unknown action.")
+    row = actions.find(request.POST.get("schedule", ""))
+    if not row:
+        return page.perform(request, "a schedule that has gone", lambda: _GONE)
+    if action in ("preview", "retime", "delete") and row.origin != "stored":
+        raise BadRequest("A declared schedule is changed in the code.")
+    is_as_shown = request.POST.get("version", _version(row)) == _version(row)
+    if action in ("preview", "retime"):
+        if not is_as_shown and not base.is_repeat(request):
+            return _form(page, request, row, TimingForm(row), _OVERTAKEN)
+        form = TimingForm(row, request.POST)
+        if not form.is_valid() or action == "preview":
+            return _form(page, request, row, form)
+        return page.perform(request, _subject(row), partial(_retime, row, form.timing))
+    change = partial(_ACTIONS[action], row) if is_as_shown else lambda: _GONE
+    flag = DELETION if action == "delete" else CHANGE
+    return page.perform(request, _subject(row), change, flag=flag)
 
 
 def first_few() -> list[dict[str, Any]]:
