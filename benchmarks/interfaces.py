@@ -154,8 +154,10 @@ def measure(env: dict[str, str]) -> Iterator[tuple[str, float]]:
         "REST: metrics": request(f"{API}/metrics"),
         "admin: overview": request(f"{ADMIN}/overview/"),
         "admin: dead letters": request(f"{ADMIN}/deadletter/"),
+        "admin: schedules": request(f"{ADMIN}/schedule/"),
         "admin: jobs": request(f"{ADMIN}/job/"),
         "admin: jobs, filtered": request(f"{ADMIN}/job/?state=discarded&queue=big"),
+        "admin: jobs, by a filter that none passes": request(f"{ADMIN}/job/?failed_since=1s"),
         "admin: search for the oldest job's word": request(f"{ADMIN}/job/?q=user0@example.com"),
         "admin: search for a word in every job": request(f"{ADMIN}/job/?q=example"),
         "admin: search for a pasted error": request(

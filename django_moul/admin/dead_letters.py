@@ -77,6 +77,7 @@ def _row(
     return vars(group) | {
         "name": display.worker(group.worker),
         "last_seen_field": group.last_seen.astimezone(UTC).isoformat(),
+        "raised_in": group.raised_in and display.name(group.raised_in),
         "raised_in_field": group.raised_in or NOWHERE,
         "worker_query": urlencode(of_worker),
         "cause_query": urlencode(of_cause),

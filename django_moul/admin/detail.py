@@ -58,6 +58,7 @@ def context(job: Job) -> dict[str, Any]:
         "original": job,
         "now": display.exact(datetime.now(UTC)),
         "worker": display.name(job.worker),
+        "raised_in": job.raised_in and display.name(job.raised_in),
         "last_heard": lost_node and display.relative(nodes.last_heard(lost_node)),
         "dead_children": dead.count(),
         "badge": display.badge(job),

@@ -15,6 +15,7 @@ from django_moul.models import Job
 MAX_TEXT_CHARACTERS = 20_000  # Of one argument, result or step on a job's page.
 MAX_SUMMARY_CHARACTERS = 60  # Of one argument in a row.
 MAX_SUMMARY_ARGUMENTS = 12
+LATE_SECONDS = 60  # What has been due for so long is marked.
 
 # A name may wrap after a separator or before a capital, and within a word only if that is long.
 _UNBROKEN = re.compile(r"[A-Z]{0,16}[^A-Z._:/-]{0,16}[._:/-]{0,4}")

@@ -1,5 +1,6 @@
 """Every schedule, declared or stored. Staff can change when one runs, but never what it runs."""
 
+import time
 from functools import partial
 from typing import Any
 
@@ -97,7 +98,9 @@ def _shown(rows: list[Schedule]) -> list[dict[str, Any]]:
 
 
 def _table_row(entry: Entry) -> dict[str, Any]:
+    overdue = time.time() - entry.next_run.timestamp() if entry.next_run else 0
     return vars(entry) | {
+        "is_late": overdue >= display.LATE_SECONDS,
         "worker_name": display.worker(entry.worker),
         "args": display.summary(entry.args),
         "next_run": entry.next_run and display.relative(entry.next_run),

@@ -22,7 +22,6 @@ MAX_DEAD_NODES = 5
 MAX_ALERTS = 3  # Of each kind.
 CAUSES_IN_VIEW = 3
 CAUSES_FOLDED = 12  # So many more are behind "and 20 more".
-LATE_SECONDS = 60
 
 T = TypeVar("T")
 
@@ -135,7 +134,7 @@ class Sections:
             "query": urlencode({"queue": queue.name}),
             "queue_name": display.name(queue.name),
             "wait": queue.oldest_wait and display.duration(queue.oldest_wait),
-            "is_late": queue.oldest_wait >= LATE_SECONDS,
+            "is_late": queue.oldest_wait >= display.LATE_SECONDS,
             "cannot_run": self.cannot_run[queue.name],
         }
 

@@ -24,7 +24,7 @@ STRETCH_SECONDS = 0.05  # Stretches grow until one takes this long.
 
 FIRST_STRETCH = 5_000  # In jobs, as are the following.
 LONGEST_STRETCH = 80_000
-LONGEST_STRETCH_OF_TEXT = 20_000  # The next jobs may all have long tracebacks to read.
+LONGEST_STRETCH_OF_TEXT = 10_000  # The next jobs may all have long tracebacks to read.
 MAX_CANDIDATES = 1001  # Read from a stretch at one time.
 MAX_SORTED = 200_000  # Up to so many in the chosen states, sorting them beats walking the table.
 

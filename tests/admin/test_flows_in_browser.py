@@ -28,6 +28,8 @@ def test_an_operator_answers_and_wakes_a_flow_whose_worker_was_killed(page, site
     page.get_by_label("Value").fill('"yes"')
     page.get_by_role("button", name="Emit", exact=True).dblclick()
     page.get_by_text("Emitted approved.").wait_for()
+    page.get_by_text("Its event has arrived already").wait_for()
+    assert not page.get_by_role("button", name="Emit an event…").count()
 
     site.ready_worker(MOUL=imports)
     for sleep in "settle", "again":

@@ -1,6 +1,7 @@
 """Schedules as operators and other services reach them: the admin, the command line and REST."""
 
 import json
+import time
 from io import StringIO
 
 import pytest
@@ -136,3 +137,10 @@ def test_rest_stores_lists_and_deletes_within_a_scope(db, client, settings):
     assert Job.objects.get().fair == "acme"
     assert client.delete(f"{API}?name=r").status_code == 404
     assert client.delete(f"{API}?name=r&scope=acme").status_code == 204
+
+
+def test_a_run_that_is_overdue_is_marked(admin_client):
+    echo.schedule("report", every=60)
+    assert "was due" not in words(admin_client.get(PAGE))
+    Schedule.objects.update(next_tick=time.time() - 600)
+    assert "was due 10 min ago" in words(admin_client.get(PAGE))

@@ -23,6 +23,7 @@ def is_listening(port):
     return False
 
 
+@pytest.mark.on("sqlite")
 @pytest.mark.parametrize("theme", ["unfold", "jazzmin", "grappelli"])
 def test_every_page_opens_and_its_scripts_work(theme, site, admin_user, monkeypatch):
     monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
