@@ -26,7 +26,8 @@ DRIVER = $(if $(filter postgres%,$(DATABASE_URL)),$(HAS)-postgres) \
 	$(if $(filter mysql%,$(DATABASE_URL)),$(HAS)-mysql)
 with_server = $(if $(DATABASE_URL),,$(BIN)/python -m tests.servers $(1) --)
 
-.PHONY: test test-postgres test-mysql test-browser test-celery test-install test-wagtail lint oracles chaos demo bench
+.PHONY: test test-postgres test-mysql test-browser test-celery test-install test-wagtail
+.PHONY: lint docs oracles chaos demo bench
 .NOTPARALLEL:
 
 test: $(HAS)-test
@@ -59,6 +60,12 @@ lint: $(HAS)-test $(HAS)-lint $(HAS)-postgres $(HAS)-mysql
 	$(BIN)/lint-imports
 	$(BIN)/python testproject/manage.py makemigrations --check --dry-run
 
+docs: $(HAS)-docs
+	rm -rf build/pages
+	mkdir -p build/pages
+	cp -R *.md docs build/pages
+	$(BIN)/mkdocs build
+
 oracles: export ORACLE_CASES ?= 1000
 oracles:
 	$(MAKE) test test-postgres test-mysql TESTS=oracle ONLY=--timeout=3600
@@ -84,7 +91,7 @@ $(HAS)-test: $(HAS)-package
 	$(INSTALL) -U --no-deps --target $(VENV)/sentry-sdk-2 "sentry-sdk<3"
 	@touch $@
 
-$(HAS)-lint $(HAS)-browser $(HAS)-wagtail: $(HAS)-%: $(HAS)-package
+$(HAS)-lint $(HAS)-docs $(HAS)-browser $(HAS)-wagtail: $(HAS)-%: $(HAS)-package
 	$(INSTALL) --group $*
 	@touch $@
 

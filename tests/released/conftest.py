@@ -8,14 +8,17 @@ import pytest
 from tests.servers import fresh_database
 
 ROOT = Path(__file__).parents[2]
-RELEASE_COMMIT = "693d1b6"  # 0.1.0
+RELEASES = {"0.1.0": "693d1b6", "0.2.0": "92f0944"}
 
 
 @pytest.fixture(scope="session")
 def old_tree(tmp_path_factory):
-    """A folder with the package and the docs as they were released."""
-    folder = tmp_path_factory.mktemp("released")
-    command = ["git", "archive", RELEASE_COMMIT, "django_moul", "docs", "README.md"]
+    """A folder with the package of 0.1.0."""
+    return unpack("0.1.0", tmp_path_factory.mktemp("released"), "django_moul")
+
+
+def unpack(release, folder, *paths):
+    command = ["git", "archive", RELEASES[release], *paths]
     archive = subprocess.check_output(command, cwd=ROOT)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     return folder

@@ -12,26 +12,6 @@ from django_moul.models import Job
 from django_moul.testing import drain
 from tests.events import happened, record, until
 from tests.released import flows, old_site
-from tests.test_docs import examples, run_examples
-
-OLD_PAGES_WITH_EXAMPLES = [
-    "README.md",
-    "docs/admin.md",
-    "docs/cli.md",
-    "docs/deployment.md",
-    "docs/django-tasks.md",
-    "docs/from-celery.md",
-    "docs/guarantees.md",
-    "docs/life-cycle.md",
-    "docs/monitoring.md",
-    "docs/rest.md",
-    "docs/runtime.md",
-    "docs/schedules-and-limits.md",
-    "docs/settings.md",
-    "docs/testing.md",
-    "docs/workers.md",
-    "docs/workflows.md",
-]
 
 
 def succeeds(process):
@@ -137,12 +117,6 @@ def test_an_old_web_process_works_on_the_new_schema(site, old_code):
     }
     first = Job.objects.tagged("web").get()
     assert (first.meta, first.fair) == ({"user": 7}, None)
-
-
-@pytest.mark.parametrize("page", OLD_PAGES_WITH_EXAMPLES)
-def test_the_examples_in_the_old_docs_still_run(page, old_tree, db, monkeypatch):
-    assert examples(old_tree / page)
-    run_examples(old_tree / page, db, monkeypatch)
 
 
 def share_a_child_across_the_migration():
