@@ -77,6 +77,7 @@ def killed(given: argparse.Namespace) -> None:
     """The node is killed at even intervals, while the site writes to the rows being walked."""
     rows = given.rows
     with site(rows):
+        started = time.perf_counter()
         job = backfill.enqueue(given.in_sql)
         waits = []
         memory = []
@@ -96,14 +97,16 @@ def killed(given: argparse.Namespace) -> None:
                     node.kill()
             time.sleep(random.uniform(0, 2 * WRITE_EVERY_SECONDS))
             job.refresh_from_db()
+        seconds = time.perf_counter() - started
         wrong = Product.objects.exclude(cents=1).count()
         lost = len(waits) - sum(Product.objects.filter(stock__gt=0).values_list("stock", flat=True))
     cuts = statistics.quantiles(waits, n=100)
-    print(f"{job.state} after {len(victims)} kills, with {wrong} of {rows:,} rows not changed once")
+    print(f"The job was {job.state} after {len(victims)} kills and {seconds:.0f} s")
+    print(f"{wrong} of {rows:,} rows were not changed exactly once")
     print(f"{len(waits):,} writes by the site, of which {lost} were lost")
     print(f"They took {1000 * cuts[49]:.1f} ms at the median, and {1000 * cuts[98]:.1f} ms at p99")
     print(f"The node had {memory[len(memory) // 10]:.0f} MB early on, and {memory[-1]:.0f} MB last")
-    if wrong or lost or job.state != "completed":
+    if wrong or lost or job.state != "completed" or len(victims) < given.kills:
         sys.exit(1)
 
 

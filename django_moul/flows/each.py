@@ -103,7 +103,8 @@ class Walk:
 
     def _do_page(self, keys: list[Any], cursor: Cursor) -> int:
         """Move the cursor past as many of these keys as there is time for, and count them."""
-        rows = self._lock_and_read(keys)
+        self._lock(keys)
+        rows = {row.pk: row for row in self._rows.filter(pk__in=keys)}
         ends_at = time.monotonic() + PAGE_SECONDS
         passed = 0
         for key in keys:
@@ -116,12 +117,17 @@ class Walk:
         cursor.last = key_as_json(self._model, keys[passed - 1])
         return passed
 
-    def _lock_and_read(self, keys: list[Any]) -> dict[Any, Any]:
-        """Locking is a query apart, as databases refuse it with an outer join or an aggregate."""
-        if not database().has_one_writer:
-            own = self._model._base_manager.using(self._rows.db).filter(pk__in=keys)
-            list(own.order_by("pk").select_for_update().values_list("pk"))
-        return {row.pk: row for row in self._rows.filter(pk__in=keys)}
+    def _lock(self, keys: list[Any]) -> None:
+        """This is a query apart, as databases refuse to lock with an outer join or an aggregate."""
+        db = database()
+        if db.has_one_writer:
+            return
+        rows = self._model._base_manager.using(self._rows.db).filter(pk__in=keys).order_by("pk")
+        # The site may still add rows that refer to these, as it could during a plain UPDATE.
+        rows = rows.select_for_update(no_key=db.connection.features.has_select_for_no_key_update)
+        # Only the tables that are read get locked, and `save()` writes those of a model's parents.
+        has_parents = bool(self._model._meta.concrete_model._meta.parents)
+        list(rows.values_list() if has_parents else rows.values_list("pk"))
 
     def _call(self, row: object) -> None:
         value = self._function(row)

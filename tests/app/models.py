@@ -48,6 +48,10 @@ class Ticket(models.Model):
     visits = models.IntegerField(default=0)
 
 
+class SeasonTicket(Ticket):
+    """Its row is in two tables."""
+
+
 class Reading(models.Model):
     pk = models.CompositePrimaryKey("day", "meter")
     day = models.DateField()

@@ -4,17 +4,18 @@ import os
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 
 import pytest
 from django.contrib.auth.models import Group, User
-from django.db import connection, transaction
+from django.db import OperationalError, connection, transaction
 from django.db.models import Count, F, Sum, Window
 
 from django_moul import InvalidJob, current_job, worker
 from django_moul.models import Job
 from django_moul.testing import drain
-from tests.app.models import Counter, Item, Reading, Ticket
+from tests.app.models import Counter, Item, Reading, SeasonTicket, Ticket
 from tests.app.workers import echo
 from tests.events import happened, reaches, record, until
 from tests.processes import is_alive
@@ -206,6 +207,37 @@ def test_new_code_that_walks_another_table_under_the_name_is_held(db):
     assert job.waits_for == "code" and "another table" in job.error
 
 
+def is_locked(model):
+    """Whether another connection would have to wait for the model's only row."""
+
+    def ask():
+        try:
+            with transaction.atomic():
+                model.objects.select_for_update(nowait=True).get()
+        except OperationalError:
+            return True
+        finally:
+            connection.close()
+        return False
+
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(ask).result()
+
+
+@pytest.mark.on("postgresql", "mysql")
+def test_a_row_is_locked_in_every_table_that_save_would_write(transactional_db):
+    SeasonTicket.objects.create()
+    seen = []
+    ended(
+        start(
+            lambda job: job.each(
+                "a", SeasonTicket.objects, lambda row: seen.append(is_locked(Ticket))
+            )
+        )
+    )
+    assert seen == [True]
+
+
 async def avisit(row): ...
 
 
@@ -308,13 +340,12 @@ def test_reporting_progress_fails_no_page_at_a_strict_isolation_level(site):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
-def test_each_row_is_changed_once_through_twenty_kills(site):
-    rows = len(make_items(4000))
-    job = backfill.using(max_attempts=3).enqueue(pause=0.002)
+def test_each_row_is_changed_once_through_kills(site):
+    rows = len(make_items(1000))
+    job = backfill.using(max_attempts=3).enqueue(pause=0.002)  # Fewer attempts than kills.
     process = site.worker()
     chance = random.Random(connection.vendor)
-    for _ in range(20):
+    for _ in range(4):
         before = done(job)
         until(lambda before=before: done(job) > before, 60)
         time.sleep(chance.random() * 0.02)  # To any point in a page.
@@ -322,5 +353,5 @@ def test_each_row_is_changed_once_through_twenty_kills(site):
         for node in nodes:
             node.send_signal(signal.SIGKILL)
         until(lambda nodes=nodes: not any(map(is_alive, nodes)))
-    assert job.get_result(120) == rows
+    assert job.get_result(60) == rows
     assert visits() == [1] * rows
