@@ -11,8 +11,11 @@ import socket
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+
+import psutil
 
 from benchmarks.site import empty_database
 
@@ -23,6 +26,7 @@ from playwright.sync_api import Page, sync_playwright
 from benchmarks.watch_jobs import tell_the_time
 from django_moul import enqueue_many
 from django_moul.models import Job, Node
+from django_moul.watch.views import STREAM_SECONDS
 from tests.events import until
 from tests.watch.support import free_port
 
@@ -35,11 +39,11 @@ SETTINGS = {"ALLOWED_HOSTS": ["127.0.0.1"], "MOUL": {"IMPORTS": ["benchmarks.wat
 
 
 @contextmanager
-def running(env: dict[str, str], *command: str) -> Iterator[None]:
+def running(env: dict[str, str], *command: str) -> Iterator[psutil.Process]:
     env = env | {"DJANGO_SETTINGS_MODULE": "tests.settings", "TEST_SETTINGS": json.dumps(SETTINGS)}
     process = subprocess.Popen([sys.executable, "-m", *command], env=env, stdout=subprocess.DEVNULL)
     try:
-        yield
+        yield psutil.Process(process.pid)
     finally:
         process.terminate()
         process.wait()
@@ -76,18 +80,24 @@ def main() -> None:
     port = free_port()
     with (
         empty_database() as env,
-        running(env, "uvicorn", "testproject.asgi:application", "--port", str(port)),
+        running(env, "uvicorn", "testproject.asgi:application", "--port", str(port)) as server,
         sync_playwright() as playwright,
     ):
         until(Node.objects.exists)  # The site starts its own worker.
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        print("| Other open streams | Median, ms | 95th percentile, ms |\n|---|---|---|")
+        print("| Other open streams | Median, ms | 95th percentile, ms | Web process, cores |")
+        print("|---|---|---|---|")
         for count in options.others:
             with ExitStack() as streams:
+                began = time.monotonic()
                 open_streams(streams, port, count)
+                server.cpu_percent()  # The next call measures from here.
                 found = delays(page, port)
-            worst = statistics.quantiles(found, n=20)[-1]
-            print(f"| {count:,} | {statistics.median(found):.0f} | {worst:.0f} |")
+                cores = server.cpu_percent() / 100
+                is_in_time = time.monotonic() - began < STREAM_SECONDS
+                assert is_in_time, "The other streams ended before the measurement did."
+            median, worst = statistics.median(found), statistics.quantiles(found, n=20)[-1]
+            print(f"| {count:,} | {median:.0f} | {worst:.0f} | {cores:.2f} |")
 
 
 if __name__ == "__main__":

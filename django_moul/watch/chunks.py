@@ -6,11 +6,12 @@ that has no value. So a reader whose cursor is below the first row's number must
 """
 
 import asyncio
+import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from asgiref.sync import sync_to_async
 
@@ -66,7 +67,8 @@ class Stream:
     """One attempt's chunks, on their way to the database.
 
     An event loop must not wait for the database, so chunks sent there are stored in the background.
-    The attempt must therefore flush them before it adds to the journal, and before it ends.
+    They queue for the job's one thread at once, or the handler's next sync call would hold them up.
+    The attempt must flush them before it adds to the journal, and before it ends.
     """
 
     def __init__(self, job: Claim) -> None:
@@ -75,6 +77,7 @@ class Stream:
         self._failed_steps = deque[str]()
         self.has_sent = False
         self._background: asyncio.Task[None] | None = None
+        self._is_flush_queued = False
         self._error: Exception | None = None
 
     def send(self, chunk: Chunk) -> None:
@@ -83,8 +86,9 @@ class Stream:
         self._unstored.append(chunk)
         if not is_on_event_loop():
             self.flush()
-        elif self._background is None or self._background.done():
-            self._background = asyncio.create_task(self._flush_in_background())
+        elif not self._is_flush_queued:
+            self._is_flush_queued = True
+            self._background = _start_at_once(self._flush_in_background())
 
     def note_failed(self, step: str) -> None:
         if self.has_sent:
@@ -95,6 +99,7 @@ class Stream:
         self._unstored.extend(map(_Retraction, _take_all(self._failed_steps)))
 
     def flush(self) -> None:
+        self._is_flush_queued = False  # A chunk that is sent from now on may miss this one.
         self._check_whole()
         if self._unstored:
             try:
@@ -123,9 +128,11 @@ class Stream:
                     _withdraw(db, self._job.id, "AND step @in_list", steps)
 
     async def _flush_in_background(self) -> None:
-        with suppress(Exception):  # The handler meets it at its next chunk or step, or its end.
-            while self._unstored:
+        try:
+            with suppress(Exception):  # The handler meets it at its next chunk or step, or its end.
                 await sync_to_async(self.flush)()
+        finally:
+            self._is_flush_queued = False  # It may have been cancelled while it was in the queue.
 
     def _check_whole(self) -> None:
         """An attempt whose stream has a hole must fail, so that the next sends it all again."""
@@ -144,6 +151,13 @@ class Withdrawal(Rule):
             for job_id in request.db.column(sql, again):
                 _withdraw(request.db, job_id)
         return jobs
+
+
+def _start_at_once(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Python 3.11 has no eager tasks, so there it starts when the caller next awaits."""
+    if sys.version_info >= (3, 12):
+        return asyncio.Task(coroutine, loop=asyncio.get_running_loop(), eager_start=True)
+    return asyncio.create_task(coroutine)
 
 
 def _take_all(items: deque[T]) -> list[T]:

@@ -28,6 +28,11 @@ RECONNECT_MILLISECONDS = 500
 # A server that is stopping waits for its responses, and a proxy cuts off one that is silent.
 # So a stream ends after this long, and the browser resumes it.
 STREAM_SECONDS = 20
+# Without these headers, events may be held back until their stream ends.
+UNBUFFERED = {
+    "X-Accel-Buffering": "no",  # For nginx.
+    "Content-Encoding": "identity",  # For GZipMiddleware.
+}
 
 _poller = Poller()
 
@@ -111,9 +116,7 @@ def _event_response(request: HttpRequest, reader: Reader) -> HttpResponseBase:
         first = _found(answer.result(STREAM_SECONDS))
     finally:
         answer.cancel()
-    # Without this header nginx would hold events back until its buffer was full.
-    unbuffered = {"X-Accel-Buffering": "no"}
-    return StreamingHttpResponse(_events(reader.link, first), EVENTS, headers=unbuffered)
+    return StreamingHttpResponse(_events(reader.link, first), EVENTS, headers=UNBUFFERED)
 
 
 async def _events(link: links.Link, first: Update) -> AsyncIterator[str]:

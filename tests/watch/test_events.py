@@ -34,7 +34,7 @@ def greet():
 @pytest.fixture
 def run(settings):
     """Runs a test's coroutine as a server would, so that each request has a thread of its own."""
-    settings.MIDDLEWARE = [f"{__name__}.querying"]
+    settings.MIDDLEWARE = ["django.middleware.gzip.GZipMiddleware", f"{__name__}.querying"]
     yield asyncio.run
     until(lambda: "moul-watch" not in [thread.name for thread in threading.enumerate()])
 
@@ -63,6 +63,7 @@ async def elsewhere(function):
 @asynccontextmanager
 async def stream(url, last_id=""):
     headers = {"host": "testserver", "accept": "text/event-stream", "last-event-id": last_id}
+    headers["accept-encoding"] = "gzip"  # Events must come as plain text all the same.
     scope = {"type": "http", "method": "GET", "path": url}
     scope["headers"] = [(name.encode(), value.encode()) for name, value in headers.items()]
     request = ApplicationCommunicator(get_asgi_application(), scope)

@@ -3,10 +3,11 @@
 import asyncio
 import os
 import random
+import sys
 from contextlib import suppress
 
 import pytest
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django.db import transaction
 
 from django_moul import InvalidJob, Snooze, current_job, emit, worker
@@ -217,6 +218,22 @@ def test_chunks_from_a_sync_handlers_own_event_loop_are_all_stored(client):
     reader = Reader(client, send.enqueue())
     drain()
     assert reader.read() == ["one", "two", "three", "one", "two"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="It needs eager tasks.")
+def test_an_async_handlers_chunks_do_not_wait_behind_its_next_sync_call(client):
+    @worker
+    async def search():
+        seen = []
+        for word in ("Searching", "Still searching"):
+            say(word, "…")
+            seen.append(await sync_to_async(reader.read)())
+        return seen
+
+    job = search.enqueue()
+    reader = Reader(client, job)
+    drain()
+    assert job.get_result(0) == [["Searching", "…"], ["Searching", "…", "Still searching", "…"]]
 
 
 @pytest.mark.oracle
