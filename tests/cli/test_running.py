@@ -54,6 +54,26 @@ def test_auto_starts_a_node_for_each_core_that_it_may_use(site, cores):
     assert "loky" not in modules.get_result()
 
 
+# The kernel's file for a container that may use 0.8 of a core.
+WITH_A_QUOTA = """
+import builtins, io, os
+
+FILE = "/sys/fs/cgroup/cpu.max"
+exists = os.path.exists
+os.path.exists = lambda path: path == FILE or exists(path)
+builtins.open = lambda path, *rest, **options: (
+    io.StringIO("80000 100000") if path == FILE else io.open(path, *rest, **options)
+)
+"""
+
+
+@pytest.mark.on("sqlite")
+def test_auto_keeps_within_a_containers_quota(site, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WITH_A_QUOTA)
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.getcwd()])}
+    assert "\n1 node" in site.burst("--processes", "auto", env=env).output
+
+
 def test_the_projects_logging_is_neither_doubled_nor_swallowed(site, tmp_path):
     file = {"class": "logging.FileHandler", "filename": str(tmp_path / "log")}
     console = {"class": "logging.StreamHandler", "level": "ERROR"}
