@@ -73,7 +73,8 @@ def wake(number: int, nth: int) -> None:
 
 
 def count_nodes() -> int:
-    return Node.objects.count()
+    """Those that have started. A node has its row before it has imported the project."""
+    return Node.objects.filter(trouble=None).count()
 
 
 def count_completed() -> int:

@@ -41,7 +41,18 @@ _NOT_FAILING = {"cause": None, "raised_in": None}
 
 
 def record_outcomes(db: Database, outcomes: list[Outcome]) -> None:
-    """A late outcome changes nothing."""
+    """Record all of these, waiting for any job that is locked. A late outcome changes nothing."""
+    outcomes = for_each_job(outcomes)
+    if busy := record_unlocked(db, outcomes):
+        transitions.lock(db, busy)
+        record_unlocked(db, [outcome for outcome in outcomes if outcome.claim.id in busy])
+
+
+def record_unlocked(db: Database, outcomes: list[Outcome]) -> set[str]:
+    """Record the outcomes of the jobs that nobody else has locked, and name the other jobs.
+
+    A node must not wait for one job while it holds another, since an operator may want both.
+    """
     outcomes = for_each_job(outcomes)
     now = transitions.now()
     plain: list[Outcome] = []
@@ -50,13 +61,15 @@ def record_outcomes(db: Database, outcomes: list[Outcome]) -> None:
         if not outcome.is_recorded:
             (plain if _is_plain(outcome) else others).append(outcome)
     # Most jobs end in one statement. Listeners need to know which rows it changed.
-    if plain and (signals.job_completed.receivers or _complete_plain(db, plain, now) < len(plain)):
+    has_listeners = bool(signals.job_completed.receivers)
+    if has_listeners or _complete_plain(db, _lock_unwatched(db, plain), now) < len(plain):
         others += plain
-    if others:
-        _record_each(db, others, now)
-    lines = [(outcome.claim, outcome.log) for outcome in outcomes if outcome.log]
+    rows, busy = transitions.lock_free(db, {outcome.claim.id for outcome in others})
+    _record_each(db, rows, others, now)
+    lines = [(each.claim, each.log) for each in outcomes if each.log and each.claim.id not in busy]
     if lines:
         logs.save(db, lines)
+    return busy
 
 
 def record_progress(db: Database, reports: list[tuple[Claim, str | None]]) -> None:
@@ -77,17 +90,19 @@ def complete(db: Database, outcome: Outcome) -> bool:
     may_be_plain = _is_plain(outcome) and not signals.job_completed.receivers
     if may_be_plain and _complete_plain(db, [outcome], now):
         return True
-    if not is_still_ours(db, outcome.claim):
-        return False
-    _record_each(db, [outcome], now)
-    return True
+    rows = _lock_ours(db, outcome.claim)
+    _record_each(db, rows, [outcome], now)
+    return bool(rows)
 
 
 def is_still_ours(db: Database, claim: Claim) -> bool:
     """Whether no job of the claim is lost or cancelled. That holds until the transaction ends."""
-    ids = [job.id for job in members([claim])]
-    rows = transitions.lock(db, ids)
-    return sum(row.claim == claim.token and not row.cancelled for row in rows) == len(ids)
+    return len(_lock_ours(db, claim)) == len(members([claim]))
+
+
+def _lock_ours(db: Database, claim: Claim) -> list[Row]:
+    rows = transitions.lock(db, [job.id for job in members([claim])])
+    return [row for row in rows if row.claim == claim.token and not row.cancelled]
 
 
 def _is_plain(outcome: Outcome) -> bool:
@@ -96,12 +111,19 @@ def _is_plain(outcome: Outcome) -> bool:
     return outcome.ending is Ending.COMPLETED and not needs_more
 
 
-def _complete_plain(db: Database, outcomes: list[Outcome], now: datetime) -> int:
+def _lock_unwatched(db: Database, outcomes: list[Outcome]) -> list[Outcome]:
+    """Narrow these to what `_complete_plain` can take without waiting or mistaking a token."""
     tokens = {outcome.claim.token for outcome in outcomes}
-    if len(tokens) > 1:  # A job must have its own token, and not just any of these.
-        source = "@by_id(moul_job) WHERE id @in_list ORDER BY id @for_update"
-        held = dict(db.many_rows("id, claim", source, [outcome.claim.id for outcome in outcomes]))
-        outcomes = [each for each in outcomes if held.get(each.claim.id) == each.claim.token]
+    if not tokens or (db.has_one_writer and len(tokens) == 1):
+        return outcomes
+    source = "@by_id(moul_job) WHERE id @in_list AND NOT watched @skip_locked"
+    held = dict(db.many_rows("id, claim", source, [outcome.claim.id for outcome in outcomes]))
+    return [outcome for outcome in outcomes if held.get(outcome.claim.id) == outcome.claim.token]
+
+
+def _complete_plain(db: Database, outcomes: list[Outcome], now: datetime) -> int:
+    """Count the jobs that it completes, which are the unwatched ones with any of these tokens."""
+    tokens = {outcome.claim.token for outcome in outcomes}
     transitions.recheck(db, "gate", {each.claim.gate for each in outcomes if each.claim.gate})
     return db.update(
         [outcome.claim.id for outcome in outcomes],
@@ -115,12 +137,12 @@ def _complete_plain(db: Database, outcomes: list[Outcome], now: datetime) -> int
     )
 
 
-def _record_each(db: Database, outcomes: list[Outcome], now: datetime) -> None:
+def _record_each(db: Database, rows: list[Row], outcomes: list[Outcome], now: datetime) -> None:
     by_claim = {(outcome.claim.id, outcome.claim.token): outcome for outcome in outcomes}
     moves = []
     failed = []
     suspensions: dict[type[Suspension], dict[str, Suspension]] = defaultdict(dict)
-    for row in transitions.lock(db, [job_id for job_id, _ in by_claim]):
+    for row in rows:
         outcome = None if row.claim is None else by_claim.get((row.id, row.claim))
         if not outcome:
             continue

@@ -13,10 +13,9 @@ from functools import partial
 from django.db import Error
 from msgspec.structs import replace
 
-from django_moul.core import transitions
 from django_moul.core.failures import MAX_CAUSE_CHARACTERS, Failure
 from django_moul.core.outcomes import Ending, Outcome
-from django_moul.core.record import record_outcomes
+from django_moul.core.record import record_unlocked
 from django_moul.db import Database, in_halves
 from django_moul.exceptions import InvalidJob
 
@@ -31,7 +30,7 @@ class _Refused(Exception):
 
 def record_separately(db: Database, outcomes: list[Outcome]) -> list[Outcome]:
     """Record what can be recorded now, and return the rest. Raises if the database is down."""
-    record = partial(_record_unlocked, db)
+    record = partial(_try_to_record, db)
     return in_halves(outcomes, record, _Refused, lambda outcome, _: _in_some_form(db, outcome))
 
 
@@ -40,19 +39,18 @@ def _in_some_form(db: Database, outcome: Outcome) -> list[Outcome]:
     escaped = _escaped(outcome)
     for form in outcome, escaped, escaped, _bare(outcome):
         try:
-            return [outcome] if _record_unlocked(db, [form]) else []
+            return [outcome] if _try_to_record(db, [form]) else []
         except _Refused as error:
             why = " ".join(str(error).split())
     logger.error("The database refuses the outcome of %s, will retry: %s", outcome.claim.id, why)
     return [outcome]
 
 
-def _record_unlocked(db: Database, outcomes: list[Outcome]) -> list[Outcome]:
+def _try_to_record(db: Database, outcomes: list[Outcome]) -> list[Outcome]:
     """Returns the outcomes whose jobs someone else has locked."""
     try:
         with db.transaction():
-            _, busy = transitions.lock_free(db, {outcome.claim.id for outcome in outcomes})
-            record_outcomes(db, [outcome for outcome in outcomes if outcome.claim.id not in busy])
+            busy = record_unlocked(db, outcomes)
     except Exception as error:
         _check_database(db)
         raise _Refused(error) from error

@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import groupby
 
 from django.db.models import QuerySet, Sum
@@ -90,20 +91,31 @@ class Totals:
         for names, group in groups.items():
             self.unsaved[minute, *names].count(group)
 
-    def save(self, db: Database) -> None:
-        """Add what has gathered to the stored totals, once this transaction ends well."""
+    def save(self, db: Database, *, wait: bool = True) -> None:
+        """Add what has gathered to the stored totals, once this transaction ends well.
+
+        Unless it may `wait`, it keeps for next time the totals that another node is saving.
+        """
         if not self.unsaved:
             return
         # No other node may write a worker's totals between this read and the write.
-        db.lock({f"totals of {worker}" for _, _, worker in self.unsaved})
-        for keys in chunks(self.unsaved, _SAVED_AT_ONCE):
+        workers = {worker for _, _, worker in self.unsaved}
+        if wait:
+            db.lock(workers)
+        ours = db.try_lock(workers)
+        saving = [(minute, queue, name) for minute, queue, name in self.unsaved if name in ours]
+        for keys in chunks(saving, _SAVED_AT_ONCE):
             totals = _stored({*keys, *((ALL_TIME, queue, worker) for _, queue, worker in keys)})
             for minute, queue, worker in keys:
                 self.unsaved[minute, queue, worker].add_to(totals[minute, queue, worker])
                 self.unsaved[minute, queue, worker].add_to(totals[ALL_TIME, queue, worker])
             for total in totals.values():
                 total.save(using=db.connection.alias)
-        db.afterwards(self.unsaved.clear)
+        db.afterwards(partial(self._forget, saving))
+
+    def _forget(self, keys: list[tuple[int, str, str]]) -> None:
+        for key in keys:
+            del self.unsaved[key]
 
 
 def current_minute() -> int:

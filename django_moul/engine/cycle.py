@@ -3,9 +3,9 @@
 A node's dispatcher and `drain()` both go round these steps: poll, release what is due, claim, and
 report back. They differ only in when they take each, and in where the claimed jobs run.
 
-No lock is shared by the whole cluster. A node first records outcomes, which may wait for the rows
-of its own jobs. From then on it waits for nothing: it takes the rechecks, jobs and keys that are
-free, and comes back for the others. So a node that another waits for is never itself waiting.
+No lock is shared by the whole cluster, and a node waits for none. It takes the jobs, rechecks and
+keys that are free, and comes back for the others. So it cannot deadlock with another node, or with
+an operator or an enqueuer, in whatever order they lock their jobs.
 """
 
 import time

@@ -28,7 +28,7 @@ def cancel_slowly(job_id):
 @pytest.mark.on("postgresql", "mysql")
 def test_a_node_works_on_while_someone_keeps_a_finished_job_locked(site):
     locked = hold.enqueue()
-    site.worker(MOUL={"LEASE": 10})
+    process = site.worker()
     until(lambda: happened("holding"))
     site.call(cancel_slowly, locked.id)
     until(lambda: happened("cancelling"))
@@ -37,6 +37,7 @@ def test_a_node_works_on_while_someone_keeps_a_finished_job_locked(site):
     assert [echo.enqueue(n).get_result(30) for n in range(3)] == [0, 1, 2]
     record("commit")
     assert reaches(locked, "discarded").attempt == 1
+    assert "OperationalError" not in process.output  # It has not waited for the lock.
 
 
 def test_a_job_that_the_project_protects_does_not_stop_pruning(site):

@@ -9,13 +9,13 @@ from itertools import accumulate
 import pytest
 from django.db import connection, connections
 
-from django_moul import Limit, enqueue_many, pause, resume, worker
+from django_moul import Debounce, Limit, current_job, emit, enqueue_many, pause, resume, worker
 from django_moul.models import Job, Node
 from tests import by_hand
 from tests.app.workers import echo
 from tests.by_hand import states
 from tests.events import happened, record, until
-from tests.internals import Cycle, Ending, Outcome, dedicated, record_outcomes, registry
+from tests.internals import Cycle, Ending, Outcome, dedicated, prune, record_outcomes, registry
 
 pytestmark = pytest.mark.on("postgresql", "mysql")
 
@@ -48,6 +48,31 @@ def batched(key): ...
 @batched.batch(size=4, wait=3600, key="{key}")
 def run_batch(jobs):
     record("batch", size=len(jobs))
+
+
+@worker
+def parent(number):
+    current_job().run_many("children", [single.prepare("p"), echo.prepare(), echo.prepare()])
+
+
+@worker
+def waiter(number):
+    return current_job().wait_for("go", ["go:all", f"go:{number}"]).name
+
+
+@worker(unique=True)
+def unique(key): ...
+
+
+@worker(unique=Debounce(0.02, key="{key}"))
+def debounced(key, number):
+    record("debounced", number=number)
+
+
+@worker
+def meddled(depth):
+    if depth:
+        current_job().run_many("children", [meddled.prepare(depth - 1)] * 2)
 
 
 @contextmanager
@@ -166,18 +191,26 @@ def test_a_dependant_is_released_when_two_nodes_each_see_one_upstream_job_end(tr
     until(lambda: by_hand.catch_up() or states(dependant) == ["available"], 5)
 
 
-def deadlocks():
-    """The server's own count. MySQL has only one for all its databases."""
+def ask(sql):
     with connection.cursor() as cursor:
-        if connection.vendor == "postgresql":
-            cursor.execute(
-                "SELECT deadlocks FROM pg_stat_database WHERE datname = current_database()"
-            )
-        else:
-            cursor.execute(
-                "SELECT count FROM information_schema.innodb_metrics WHERE name = 'lock_deadlocks'"
-            )
-        return cursor.fetchone()[0]
+        cursor.execute(sql)
+        return cursor.fetchone()[-1]
+
+
+def deadlocks():
+    """The server's own count, and its account of the latest deadlock if it keeps one."""
+    if connection.vendor == "postgresql":
+        return ask("SELECT deadlocks FROM pg_stat_database WHERE datname = current_database()"), ""
+    count = "SELECT count FROM information_schema.innodb_metrics WHERE name = 'lock_deadlocks'"
+    latest = ask("SHOW ENGINE INNODB STATUS").partition("LATEST DETECTED DEADLOCK")[2]
+    return ask(count), latest.partition("\nTRANSACTIONS\n")[0]
+
+
+def assert_no_deadlock_since(before):
+    count, latest = deadlocks()
+    # MySQL has one count for all its databases, and other tests may be running in those.
+    is_elsewhere = latest and f"`{connection.settings_dict['NAME']}`" not in latest
+    assert count == before or is_elsewhere, latest
 
 
 def most_at_once(key):
@@ -186,31 +219,67 @@ def most_at_once(key):
     return max(accumulate(step for _, step in sorted(steps)))
 
 
+def enqueue_one_of_everything(number):
+    ids = enqueue_many(
+        [single.prepare(key) for key in "ab"]
+        + [triple.prepare(key, tenant) for key in "cd" for tenant in range(3)]
+        + [batched.prepare(key) for key in "ef"]
+        + [rated.prepare(), rated.prepare(), parent.prepare(number), waiter.prepare(number)]
+        + [unique.prepare("a"), debounced.prepare("a", number)]
+    )
+    echo.using(after=ids).enqueue()
+    if number % 2:
+        emit(f"go:{number}")
+    if number % 10 in (3, 6):
+        (pause if number % 10 == 3 else resume)("default", triple.name)
+
+
+def meddle(is_over):
+    """What an operator might do to jobs while they run."""
+    jobs = Job.objects.filter(worker=meddled.name)
+    try:
+        while not is_over.is_set():
+            enqueue_many([meddled.prepare(1), meddled.prepare(0)] * 8)
+            is_over.wait(random.random() / 5)
+            jobs.cancel()
+            jobs.retry(include_cancelled=True)
+            sum(prune(lambda name: 0 if name == meddled.name else 3600))
+        # A job that was running when it was cancelled is discarded only as it ends.
+        until(lambda: not jobs.filter(state="executing", cancelled_at__isnull=False).exists())
+        jobs.retry(include_cancelled=True)
+    finally:
+        connections.close_all()
+
+
 @pytest.mark.slow
 def test_sixteen_nodes_on_a_few_hot_keys(site):
-    before = deadlocks()
+    rounds = 60
+    before, _ = deadlocks()
     process = site.worker("--processes", 16, "--concurrency", 4)
     until(lambda: Node.objects.filter(trouble=None).count() == 16, 100)
-    for number in range(80):
-        ids = enqueue_many(
-            [single.prepare(key) for key in "ab"]
-            + [triple.prepare(key, tenant) for key in "cd" for tenant in range(3)]
-            + [batched.prepare(key) for key in "ef"]
-            + [rated.prepare()] * 2
-        )
-        echo.using(after=ids).enqueue()
-        if number % 10 in (3, 6):
-            (pause if number % 10 == 3 else resume)("default", triple.name)
-    until(lambda: not Job.objects.exclude(state="completed").exists(), 60)
+    is_over = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        operator = thread.submit(meddle, is_over)
+        try:
+            for number in range(rounds):
+                enqueue_one_of_everything(number)
+            emit("go:all")
+            unfinished = Job.objects.exclude(state="completed")
+            until(lambda: not unfinished.exclude(worker=meddled.name).exists(), 60)
+        finally:
+            is_over.set()
+        operator.result()
+    until(lambda: not unfinished.exists())
     process.stop()  # PostgreSQL counts a connection's deadlocks by the time that it closes.
 
-    assert [most_at_once(key) for key in "ab"] == [1, 1]
+    assert_no_deadlock_since(before)
+    assert "Error" not in process.output
+    assert [most_at_once(key) for key in "abp"] == [1, 1, 1]
     assert max(most_at_once(key) for key in "cd") <= 3
     starts = sorted(event.at for event in happened("rated"))
     # A busy machine can delay a handler's first line well past its start.
     assert min(late - early for early, late in zip(starts, starts[40:], strict=False)) > 0.9
     assert {event.size for event in happened("batch")} == {4}
+    assert rounds - 1 in [event.number for event in happened("debounced")]
     assert len({event.pid for event in happened("start")}) > 4
-    assert not Job.objects.exclude(attempt=1).exists()
-    assert deadlocks() == before
-    assert "Error" not in process.output
+    assert not Job.objects.filter(attempt__gt=1).exists()

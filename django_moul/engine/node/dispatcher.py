@@ -21,7 +21,7 @@ from django_moul.db.notify.fifo import FifoListener
 from django_moul.engine.attempt.attempt import Surroundings
 from django_moul.engine.attempt.batch import attempt_at
 from django_moul.engine.connections.waiting import can_serve_handlers
-from django_moul.engine.cycle import Cycle
+from django_moul.engine.cycle import LOCKED_SECONDS, Cycle
 from django_moul.engine.node.fetcher import MAX_CLAIM, Fetcher
 from django_moul.engine.node.known_workers import KnownWorkers, NotLookedFor
 from django_moul.engine.node.poller import Poller
@@ -83,7 +83,7 @@ class Dispatcher:
             self._cycle.prepare()
             self._shared.progress_at = time.monotonic()
         is_spent = self._is_spent()
-        self.recorder.save_totals(db)
+        self.recorder.save_totals(db, wait=is_spent)
         self.is_finished = is_spent
         self._has_failed = False
 
@@ -99,7 +99,8 @@ class Dispatcher:
         with self._cycle.transaction(db):
             self._collect()  # More may have finished while we waited for the lock.
             self._slots.occupy()
-            self.recorder.record(db)
+            if not self.recorder.record(db):
+                self.poller.poll_within(LOCKED_SECONDS)  # A poll tries them again.
             if is_due:
                 self._cycle.release_due(db)
             claimed = self.fetcher.claim(db) if self._may_claim() and not claims_apart else []

@@ -7,7 +7,7 @@ import time
 
 from django_moul.core import logs, nodes
 from django_moul.core.outcomes import Ending, Outcome, for_each_job, members
-from django_moul.core.record import record_outcomes, record_progress
+from django_moul.core.record import record_progress, record_unlocked
 from django_moul.core.refusals import record_separately
 from django_moul.core.totals import Totals
 from django_moul.db import Database
@@ -47,30 +47,22 @@ class Recorder:
     def has_work(self) -> bool:
         return bool(self.finished or self._all_have_started)
 
-    def record(self, db: Database) -> None:
-        """Record the finished jobs in the caller's transaction."""
+    def record(self, db: Database) -> bool:
+        """Record the finished jobs in the caller's transaction. False if some were locked."""
         if self._all_have_started:
             claims = [attempt.claim for attempt in self.starting]
             self._cycle.note_started(db, claims, by=db.clock() + START_MARGIN_SECONDS)
             db.afterwards(self.starting.clear)
-        outcomes = _outcomes(self.finished)
-        record_outcomes(db, outcomes)
-        db.afterwards(lambda: self._let_go(self.finished, outcomes))
-        db.afterwards(self.finished.clear)
+        busy = record_unlocked(db, _outcomes(self.finished))
+        db.afterwards(lambda: self._let_go_except(busy))
+        return not busy
 
     def record_separately(self, db: Database) -> None:
         """Record each finished job that can be, in as many transactions as that takes."""
-        attempts = self.finished + self._set_aside
-        left = record_separately(db, _outcomes(attempts))
-        left_ids = {outcome.claim.id for outcome in left}
-        self._set_aside = [
-            attempt
-            for attempt in attempts
-            if any(job.id in left_ids for job in members([attempt.claim]))
-        ]
-        recorded = list(set(attempts).difference(self._set_aside))
-        self._let_go(recorded, _outcomes(recorded))
-        self.finished.clear()
+        self.finished += self._set_aside
+        self._set_aside = []
+        left = record_separately(db, _outcomes(self.finished))
+        self._let_go_except({outcome.claim.id for outcome in left})
 
     def retry_set_aside(self, db: Database) -> None:
         if self._set_aside:
@@ -101,17 +93,24 @@ class Recorder:
                 record_progress(db, [(a.claim, a.progress_json) for a in reports])
         _save_logs(db, slow)
 
-    def save_totals(self, db: Database) -> None:
+    def save_totals(self, db: Database, *, wait: bool) -> None:
         self._completion_log.flush()
         if self._totals.unsaved:
             with db.transaction():
-                self._totals.save(db)
+                self._totals.save(db, wait=wait)
 
     @property
     def _all_have_started(self) -> bool:
         return bool(self.starting) and all(a.started or a.outcome for a in self.starting)
 
-    def _let_go(self, attempts: list[Attempt], outcomes: list[Outcome]) -> None:
+    def _let_go_except(self, unrecorded: set[str]) -> None:
+        """Set aside the finished attempts at these jobs, and let go of the others."""
+        attempts, self.finished = self.finished, []
+        if unrecorded:
+            left = [a for a in attempts if any(job.id in unrecorded for job in members([a.claim]))]
+            self._set_aside += left
+            attempts = list(set(attempts).difference(left))
+        outcomes = _outcomes(attempts)
         self.held.difference_update(attempts)
         self.free_cells += [attempt.cell for attempt in attempts]
         self._prefetch.note_outcomes(outcomes)
