@@ -1,6 +1,9 @@
 """A node's moves, made one at a time, for tests that choose how they interleave."""
 
+import threading
 from functools import lru_cache
+
+from django.db import connection
 
 from django_moul.models import Job
 from tests.internals import (
@@ -41,6 +44,18 @@ def catch_up(workers=registry.workers):
 
 def prune_all():
     return sum(prune(lambda worker: 0))
+
+
+def in_another_thread(function):
+    def run():
+        try:
+            function()
+        finally:
+            connection.close()
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    return thread
 
 
 def states(*jobs):

@@ -179,7 +179,8 @@ class Children(Sequence[Child]):
             self._replay.refuse(f"Async code must read more than {PAGE} children with `async for`.")
         start = index - index % PAGE
         indexes = range(start, start + PAGE)
-        endings = children.endings(database(), self._wait.job_id, self._wait.name, indexes)
+        with self._replay.own_queries():
+            endings = children.endings(database(), self._wait.job_id, self._wait.name, indexes)
         return indexes, self._replay.read(self._wait.name, lambda: [*map(self._child, endings)])
 
     def _child(self, ending: Ending) -> Child:

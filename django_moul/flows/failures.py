@@ -22,11 +22,10 @@ from django_moul.serialization import PLAIN
 LONGEST_TEXT = 2**12  # Of what stands for an argument that JSON cannot hold.
 
 _REFERENCE = "$exception"
-# These steer the attempt, and say nothing of how the step went.
+# These steer the attempt, and say nothing of how the step went. `Discard` does say that.
 _CONTROL = (
     exceptions.Retry,
     exceptions.Snooze,
-    exceptions.Discard,
     exceptions.ClaimLost,
     exceptions.JobCancelled,
     exceptions.JobInterrupted,
@@ -44,6 +43,26 @@ def is_failure(error: BaseException) -> bool:
     return all(
         isinstance(each, Exception) and not isinstance(each, _CONTROL) for each in leaves(error)
     )
+
+
+def asks_for_later(error: BaseException) -> bool:
+    return any(isinstance(each, exceptions.Retry | exceptions.Snooze) for each in leaves(error))
+
+
+def reasons_for(request: BaseException) -> list[BaseException]:
+    """The exception that a Retry or a Snooze answers, and those that it wraps, nearest first.
+
+    One that was being handled further out is not among them. To take the first card's failure for
+    the reason why a receipt is retried would charge both cards.
+    """
+    nearest = request.__cause__ or request.__context__
+    found = [] if nearest is None else [nearest]
+    for each in found:
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for wrapped in (*members, each.__cause__):
+            if wrapped is not None and not any(wrapped is known for known in found):
+                found.append(wrapped)
+    return found
 
 
 def encode(error: BaseException) -> tuple[str, str]:

@@ -6,6 +6,7 @@ be kept there are two ways out. Code that no longer fits its journal is *held*, 
 mend it. A use of steps that could never be replayed is *refused*, which discards the job.
 """
 
+import math
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from django_moul.flows import failures, journal
 from django_moul.flows.holding import Held
 from django_moul.flows.journal import WAITS, Entry, Kind
 from django_moul.flows.storing import Along, Storage
+from django_moul.flows.tasks import Tasks
 from django_moul.jobs.context import PlainJob, running_step
 from django_moul.masking import LONGEST_STEP_VALUE
 from django_moul.watch.chunks import Stream
@@ -32,14 +34,23 @@ T = TypeVar("T")
 class Failed(NamedTuple):
     entry: Entry
     error: BaseException
-    # Whether a task that takes a step merely runs beside the one that failed.
-    is_beside: Callable[[object], bool] | None = None
+    is_beside: Callable[[], bool] = lambda: False  # See `Tasks.beside`.
+
+
+class Request(NamedTuple):
+    """A Retry or a Snooze that a step raised."""
+
+    step: str
+    error: Exception
+    is_beside: Callable[[], bool]
 
 
 class Replay:
-    def __init__(self, job: PlainJob, storage: Storage) -> None:
+    def __init__(self, job: PlainJob, storage: Storage, tasks: Tasks) -> None:
         self.job = job
+        self.tasks = tasks
         self.stream = Stream(job.claim)
+        self.own_queries = storage.own_queries
         self._storage = storage
         self._entries: list[Entry] = job.claim.journal or []
 
@@ -69,11 +80,14 @@ class Replay:
         self._cancelled: set[str] = set()
         self._rolled_back: set[str] = set()
         self._raised_by_steps: list[BaseException] = []
+        self._requests: dict[int, Request] = {}  # By the id of the exception.
         self._seen = deque[tuple[str, str]]()  # Values that the masker has yet to read.
 
-        # Once either is set the attempt ends that way, whatever the handler does next.
+        # Once any of these is set the attempt ends that way, whatever the handler does next.
         self.suspension: Suspension | None = None
         self._refusal: InvalidJob | None = None
+        self._ignored_request: Exception | None = None
+
         self.has_ended = False  # The handler has returned or raised.
 
     # The past
@@ -100,7 +114,8 @@ class Replay:
     def answer(self, entry: Entry, read: Callable[[Entry], T]) -> T:
         """Give the handler what an entry holds. Only a long value needs a query."""
         if entry.value == journal.LEFT_OUT:
-            journal.read_long_values(database(), self.job.id, self._entries)
+            with self.own_queries():
+                journal.read_long_values(database(), self.job.id, self._entries)
         self._pass(entry)
         if len(entry.value) <= LONGEST_STEP_VALUE:
             # A step named "card" returns a secret, but its error is none.
@@ -166,23 +181,37 @@ class Replay:
                     f"Step {name!r} cannot follow the cancelling of step {min(cancelled)!r}, which "
                     "a later run might let finish. Put the timeout inside the step."
                 )
+            self._check_requests(name)
         self._passed = self._end_of_past
         self.stream.go_on()
 
-    def failures_behind(self, name: str, task: object = None) -> list[Entry]:
+    def _check_requests(self, name: str) -> None:
+        """A step that asks to run later has no answer yet, so only another try may follow it.
+
+        Otherwise `except Exception` could refund an order that the next attempt then provisions.
+        """
+        for key, request in self._requests.copy().items():
+            if request.step == name:
+                self._requests.pop(key, None)
+            elif not request.is_beside():
+                self._ignored_request = request.error
+                raise request.error
+
+    async def let_others_go_first(self, name: str) -> None:
+        """Stored answers come first, and a sibling's failure may be about to end the handler."""
+        if self.is_replaying or self._requests or self.failures_behind(name):
+            await self.tasks.in_order(math.inf)
+
+    def failures_behind(self, name: str) -> list[Entry]:
         """The unstored failures from which the handler goes on, if it takes this step."""
         unstored = [
             self._failed[each.position] for each in self._unstored if each.kind == "failure"
         ]
-        return [
-            failed.entry
-            for failed in unstored
-            if failed.entry.name != name and not (failed.is_beside and failed.is_beside(task))
-        ]
+        return [each.entry for each in unstored if each.entry.name != name and not each.is_beside()]
 
-    def go_on(self, name: str, task: object = None) -> None:
+    def go_on(self, name: str) -> None:
         """Store the failures that led to a step, before that can have any effect."""
-        if behind := self.failures_behind(name, task):
+        if behind := self.failures_behind(name):
             self._store(self._take_unstored(behind), None)
 
     def new(self, name: str, kind: Kind, **columns: Any) -> Entry:
@@ -193,24 +222,25 @@ class Replay:
         return Entry(self.job.id, position, name, kind, **(now | columns))
 
     def store(self, entry: Entry, along: Along | None = None) -> None:
-        """A step goes with its own earlier tries. Anything else goes on from every failure."""
-        earlier = [
-            each for each in self._unstored if entry.kind != "step" or each.name == entry.name
-        ]
+        """A wait goes on from every failure. Anything else goes with its own earlier tries."""
+        is_wait = entry.kind in WAITS
+        earlier = [each for each in self._unstored if is_wait or each.name == entry.name]
         self._store([*self._take_unstored(earlier), entry], along)
         self._cancelled.discard(entry.name)
 
-    def note_raised(
-        self, name: str, error: BaseException, is_beside: Callable[[object], bool] | None = None
-    ) -> None:
+    def note_raised(self, name: str, error: BaseException) -> None:
         """Nothing was stored under this name, so the attempt may try it again."""
         self._used.discard(name)
         self.stream.note_failed(name)
         self._raised_by_steps += failures.leaves(error)
-        if failures.is_failure(error) and not (self.fault or self.job.is_stopping):
+        if self.fault or self.job.is_stopping:
+            return
+        if failures.is_failure(error):
             entry = self.new(name, "failure")
-            self._failed[entry.position] = Failed(entry, error, is_beside)
+            self._failed[entry.position] = Failed(entry, error, self.tasks.beside(error))
             self._keep(entry)
+        elif isinstance(error, Exception) and failures.asks_for_later(error):
+            self._requests[id(error)] = Request(name, error, self.tasks.beside(error))
 
     def note_cancelled(self, name: str) -> None:
         self._cancelled.add(name)
@@ -236,7 +266,8 @@ class Replay:
 
     def _store(self, entries: list[Entry], along: Along | None) -> None:
         try:
-            self.stream.flush()  # No later run would send what came before an entry.
+            with self.own_queries():
+                self.stream.flush()  # No later run would send what came before an entry.
             self._storage.store(entries, along)
         except BaseException:
             self._put_back(entries)
@@ -311,7 +342,7 @@ class Replay:
     @property
     def fault(self) -> Exception | None:
         """What the attempt fails with, even if the handler has caught it."""
-        return self._refusal or self._storage.error
+        return self._refusal or self._storage.error or self._ignored_request
 
     def _check_not_over(self) -> None:
         """The handler may have swallowed the exception, or be in a `finally` block."""
@@ -332,9 +363,9 @@ class Replay:
         for request in failures.leaves(error):
             is_own = not any(request is raised for raised in self._raised_by_steps)
             if is_own and isinstance(request, Retry | Snooze):
-                found = next(filter(None, map(self._stored_as, _causes(request))), None)
-                if found:
-                    return found
+                for reason in failures.reasons_for(request):
+                    if failure := self._stored_as(reason):
+                        return failure
         return None
 
     def forget(self, failure: Entry) -> None:
@@ -354,17 +385,6 @@ class Replay:
         self._note_rollbacks()
         entries = [failed.entry for failed in self._failed.values() if failed.error is error]
         return next((entry for entry in entries if entry not in self._unstored), None)
-
-
-def _causes(error: BaseException) -> Iterator[BaseException]:
-    """What was being handled when an exception was raised, nearest first."""
-    found = [error]
-    for each in found:
-        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-        for cause in (*members, each.__cause__, each.__context__):
-            if cause is not None and not any(cause is known for known in found):
-                found.append(cause)
-                yield cause
 
 
 def _a(kind: str) -> str:

@@ -7,6 +7,7 @@ event stays until 30 days after the end of every wait that was under way when it
 from datetime import UTC, datetime, timedelta
 
 from django_moul import conf
+from django_moul.core import transitions
 from django_moul.db import CHUNK, Database
 
 EPOCH = datetime.fromtimestamp(0, UTC)
@@ -40,11 +41,12 @@ def _start_of_waits_since(db: Database, moment: datetime) -> datetime:
 
 
 def carry_over(db: Database, ids: list[str]) -> None:
-    """Remember when these jobs were waiting, as their journals are about to be emptied."""
-    columns = "MIN(started_at), MAX(COALESCE(finished_at, deadline, started_at))"
+    """Remember when these jobs were waiting, as their journals are about to forget it."""
+    now = transitions.now()
+    columns = "MIN(started_at), MAX(COALESCE(finished_at, deadline, ?))"
     source = "moul_step WHERE job_id @in_list AND started_at IS NOT NULL GROUP BY job_id"
-    if spans := db.rows(f"SELECT {columns} FROM {source}", ids):
-        rows = [[db.adapt(db.moment(at)) for at in span] for span in spans]
+    if spans := db.rows(f"SELECT {columns} FROM {source}", now, ids):
+        rows = [[db.adapt(min(now, db.moment(at))) for at in span] for span in spans]
         db.insert("moul_past_wait", ("started_at", "ended_at"), rows)
 
 

@@ -3,10 +3,9 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
-from contextlib import nullcontext
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, overload
+from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, cast, overload
 
 from asgiref.sync import iscoroutinefunction
 from django.db.models import Manager, Model, QuerySet
@@ -70,15 +69,12 @@ class RunningJob(PlainJob):
     @property
     def replay(self) -> Replay:
         if not self.is_flow:
-            replay = Replay(self, Storage(self, self.step_writer, self.outer_depths))
+            storage = Storage(self, self.step_writer, self.outer_depths)
+            replay = Replay(self, storage, Tasks(self.handler_task_id))
             # setdefault is atomic, and two of the handler's threads may both be here.
             vars(self).setdefault("_replay", replay)
             self.is_flow = True
         return self._replay
-
-    @cached_property
-    def _tasks(self) -> Tasks:
-        return Tasks(self.handler_task_id)
 
     @cached_property
     def _inbox(self) -> Inbox:
@@ -120,7 +116,7 @@ class RunningJob(PlainJob):
         """As `step`, for async code. The function may be sync or async."""
         step = self._step(name, function)
         call = partial(function, *args, **kwargs)
-        return await step.atake(self._tasks, call, iscoroutinefunction(function))
+        return await step.atake(call, iscoroutinefunction(function))
 
     def _step(self, name: str, function: Callable[..., Any]) -> Step:
         if not callable(function):
@@ -152,7 +148,7 @@ class RunningJob(PlainJob):
         size: int = DEFAULT_SIZE,
     ) -> int:
         """As `each`, for async code. The function is still sync: it runs in a transaction."""
-        return await on_thread(self.each, name, queryset, function, size)
+        return await self._in_turn(self.each, name, queryset, function, size)
 
     def enqueue(self, name: str, job: Prepared) -> str:
         """Enqueue a job exactly once, and return its id. It is not a child, and is not awaited."""
@@ -164,10 +160,10 @@ class RunningJob(PlainJob):
 
         db = database()
         step = Step(self.replay, name, serialization.PLAIN, "enqueue")
-        # The job and its entry commit together, now or when the default database has.
-        is_new = not (self.replay.has_entry(name) or after_default.must_wait(db))
-        with db.transaction() if is_new else nullcontext():
-            return step.take(enqueue)  # type: ignore[no-any-return]
+        if self.replay.has_entry(name) or after_default.must_wait(db):
+            return cast(str, step.take(enqueue))
+        with self.replay.own_queries(), db.transaction():  # The job and its entry commit together.
+            return cast(str, step.take(enqueue))
 
     def undo(self, name: str, job: Prepared) -> None:
         """Store a job that runs if this one is discarded. Undos run in turn, newest first."""
@@ -178,16 +174,25 @@ class RunningJob(PlainJob):
             replay.answer(entry, lambda entry: None)
         else:
             replay.begin(name, "undo")
+            if not replay.has_ended:  # If it has, the handler has let its failures through.
+                replay.go_on(name)
             entry = replay.new(name, "undo", prepared=prepared)
             replay.store(entry, lambda db: db.update([self.id], watched=True))
 
     async def aenqueue(self, name: str, job: Prepared) -> str:
         """As `enqueue`, for async code."""
-        return await on_thread(self.enqueue, name, job)
+        return await self._in_turn(self.enqueue, name, job)
 
     async def aundo(self, name: str, job: Prepared) -> None:
         """As `undo`, for async code."""
-        await on_thread(self.undo, name, job)
+        await self._in_turn(self.undo, name, job)
+
+    async def _in_turn(self, method: Callable[..., T], name: str, *args: Any) -> T:
+        """Call a sync method, which is to be a step among those of the handler's other tasks."""
+        self.replay.tasks.enter()
+        if not self.replay.has_entry(name):
+            await self.replay.let_others_go_first(name)
+        return await on_thread(method, name, *args)
 
     # These never block an event loop, so async code calls them as they are.
 
@@ -195,7 +200,9 @@ class RunningJob(PlainJob):
         """Send any JSON to those who watch the job. It is withdrawn if its work runs again."""
         value, step, replay = chunks.encode(chunk), running_step(), self.replay
         if step or not replay.is_replaying:
-            replay.stream.send(chunks.Chunk(value, step.name if step else None, replay.position))
+            sent = chunks.Chunk(value, step.name if step else None, replay.position)
+            with replay.own_queries():
+                replay.stream.send(sent)
 
     def patched(self, name: str) -> bool:
         """False in the part of its life that this job lived before the change, and true after."""
@@ -347,10 +354,9 @@ class RunningJob(PlainJob):
             replay.begin(name, kind)
         entry = stored or replay.new(name, kind)
         try:
-            wait = self._refusing(decide, entry, not stored)
-        except (
-            Exception
-        ) as error:  # As from a generator of children. The handler may go on from it.
+            with replay.own_queries():
+                wait = self._refusing(decide, entry, not stored)
+        except Exception as error:  # The handler may go on from what its generator of jobs raises.
             replay.note_raised(name, error)
             raise
         if wait:
@@ -369,7 +375,7 @@ class RunningJob(PlainJob):
 
     async def _await(self, kind: Kind, name: str, wait: Callable[[], T]) -> T:
         """A job is in one wait at a time. Children that run in turn only take longer."""
-        tasks = self._tasks
+        tasks = self.replay.tasks
         if tasks.waits and {kind, *tasks.waits} != {"children"}:
             self.replay.refuse(
                 f"Step {name!r} cannot wait beside another wait. To wait for the first of several "

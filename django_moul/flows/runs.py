@@ -81,6 +81,7 @@ class Tail:
 
     def forget(self) -> None:
         db = self._db
+        retention.carry_over(db, [self._job_id])
         journal.forget(db, self._job_id, self._entries[0][0])
         events.unsubscribe(db, [self._job_id])
         for steps in chunks(self.waits):

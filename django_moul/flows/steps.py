@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +14,6 @@ from django_moul.exceptions import JobInterrupted
 from django_moul.flows import journal, values
 from django_moul.flows.journal import Entry, Kind
 from django_moul.flows.replay import Replay
-from django_moul.flows.tasks import Tasks
 from django_moul.jobs.context import RunningStep
 from django_moul.serialization import Codec
 
@@ -33,8 +31,6 @@ class Step:
         self._name = name
         self._codec = codec
         self._kind = kind
-        self._tasks: Tasks | None = None
-        self._task: object = None
         self._running = RunningStep(name)
 
     def take(self, call: Callable[[], Any]) -> Any:
@@ -45,9 +41,10 @@ class Step:
                 entry = self._finish(call)
         return self._replay.answer(entry, self._read)
 
-    async def atake(self, tasks: Tasks, call: Callable[[], Any], is_async: bool) -> Any:
+    async def atake(self, call: Callable[[], Any], is_async: bool) -> Any:
         replay = self._replay
-        self._tasks, self._task = tasks, tasks.enter()
+        tasks = replay.tasks
+        tasks.enter()
         if tasks.waits:
             async with tasks.one_wait:  # A wait that was called first may yet end the attempt.
                 pass
@@ -56,9 +53,7 @@ class Step:
             await tasks.in_order(entry.position)
         else:
             with self._under_way():
-                # Stored answers come first. And a sibling's failure may be about to end it all.
-                if replay.is_replaying or replay.failures_behind(self._name):
-                    await tasks.in_order(math.inf)
+                await replay.let_others_go_first(self._name)
                 entry = await self._arun(call, is_async)
         if entry.value == journal.LEFT_OUT:
             return await on_thread(replay.answer, entry, self._read)
@@ -70,8 +65,8 @@ class Step:
         try:
             if is_async:
                 self._replay.begin(self._name, self._kind)
-                if self._replay.failures_behind(self._name, task):
-                    await on_thread(self._replay.go_on, self._name, task)
+                if self._replay.failures_behind(self._name):
+                    await on_thread(self._replay.go_on, self._name)
                 result: Entry | Callable[[], Any] = call
             else:
                 result = await on_thread(self._run_on_thread, call)
@@ -111,7 +106,7 @@ class Step:
 
     def _begin(self) -> None:
         self._replay.begin(self._name, self._kind)
-        self._replay.go_on(self._name, self._task)
+        self._replay.go_on(self._name)
 
     def _finish(self, call: Callable[[], Any]) -> Entry:
         with self._noting_failure():
@@ -123,6 +118,8 @@ class Step:
             data, types = values.encode(self._codec, value)
         except ValueError as error:
             self._replay.refuse(f"The value of step {self._name!r} {error}.")
+        except Exception as error:  # A dataclass's own checks may raise anything.
+            self._replay.refuse(f"The value of step {self._name!r} cannot be read back: {error!r}.")
         entry = self._replay.new(self._name, self._kind, value=data, types=types)
         self._replay.store(entry)
         return entry
@@ -143,8 +140,7 @@ class Step:
         try:
             yield
         except BaseException as error:
-            is_beside = self._tasks.beside(error) if self._tasks else None
-            self._replay.note_raised(self._name, error, is_beside)
+            self._replay.note_raised(self._name, error)
             raise
 
 

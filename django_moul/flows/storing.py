@@ -1,6 +1,7 @@
 """Writing an attempt's entries, so that they stand or fall with the handler's own writes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, Error, connections
@@ -54,8 +55,20 @@ class Storage:
         self._writer = writer
         self._outer_depths = outer_depths
         self._commits: list[_Commit] = []
-        # A write that failed may have been committed all the same, so nothing may follow it.
         self.error: Exception | None = None
+
+    @contextmanager
+    def own_queries(self) -> Iterator[None]:
+        """If one of these fails then so does the attempt, even if the handler catches the error.
+
+        The handler would take it for a step's failure, which no later run would see. And a write
+        that failed may have been committed all the same.
+        """
+        try:
+            yield
+        except (Error, ClaimLost) as error:
+            self.error = error
+            raise
 
     def open_transactions(self) -> list[str]:
         """The aliases on which the handler, or its middleware, has a transaction open."""
@@ -97,12 +110,8 @@ class Storage:
         writer = None if along or _depth(db.connection) else self._writer
         if writer and writer.store(claim, entries):
             return
-        try:
-            with db.transaction():
-                self._job.saw_cancel |= bool(journal.lock_own(db, claim).cancelled)
-                if along:
-                    along(db)
-                journal.insert(db, entries)
-        except (Error, ClaimLost) as error:
-            self.error = error
-            raise
+        with self.own_queries(), db.transaction():
+            self._job.saw_cancel |= bool(journal.lock_own(db, claim).cancelled)
+            if along:
+                along(db)
+            journal.insert(db, entries)

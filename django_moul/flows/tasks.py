@@ -27,24 +27,25 @@ class Tasks:
         self.waits: list[str] = []  # The kinds of the waits that have been called and not ended.
         self.one_wait = asyncio.Lock()
 
-    def enter(self) -> Task | None:
-        """Note that the current task is taking a step, and return it."""
+    def enter(self) -> None:
+        """Note that the current task is taking a step."""
         task = asyncio.current_task()
         if task and task not in self._known:
             self._known.add(task)
             _lineage.set((*_lineage.get(), task))
-        return task
 
-    def beside(self, error: BaseException) -> Callable[[Any], bool]:
-        """Tells the tasks that run beside a step which has just failed, unaware of its exception.
+    def beside(self, error: BaseException) -> Callable[[], bool]:
+        """For a step that has just failed, a test of whether its caller merely runs beside that.
 
-        Any other may be acting on it. To mistake a sibling for such a task costs only a retry,
-        while the opposite could refund an order and then ship it.
+        Any other task may be acting on the exception. To mistake a sibling for such a task stores
+        a failure that a retry might have mended. The opposite could refund an order and ship it.
         """
         others = self._known.difference(_lineage.get())
 
-        def is_sibling(task: Any) -> bool:
-            if task not in others or id(task) == self._handler_task_id:
+        def is_sibling() -> bool:
+            # The caller may be on a thread, to which its task has given a copy of its context.
+            task = next(reversed(_lineage.get()), None)
+            if task is None or task not in others or id(task) == self._handler_task_id:
                 return False
             frame = getattr(task.get_coro(), "cr_frame", None)
             return all(reached is not frame for reached, _ in walk_tb(error.__traceback__))

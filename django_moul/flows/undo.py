@@ -22,7 +22,7 @@ from django_moul.flows import children
 from django_moul.jobs.insert import Chunk, Prepared
 
 _UNDOS = "moul_step WHERE job_id @in_list AND kind = 'undo' AND prepared IS NOT NULL"
-_IS_ENQUEUED = "COALESCE(value, 'null') != 'null'"
+_JOB = "COALESCE(value, 'null')"  # Its id as JSON, or null if it has not been enqueued.
 
 _decode = msgspec.json.Decoder(Prepared).decode
 
@@ -30,10 +30,9 @@ _decode = msgspec.json.Decoder(Prepared).decode
 def encode(job: Prepared) -> str:
     if job.template.id or job.template.after is not None:
         raise InvalidJob("An undo takes no id or after, since it follows the other undos.", "step")
-    # A job that it merged into would not wait for the other undos.
-    return serialization.dumps(
-        replace(job, unique_key=None, template=replace(job.template, at_most=None))
-    )
+    # It must wait for the other undos, so it may neither expire nor merge into another job.
+    template = replace(job.template, expires=None, at_most=None)
+    return serialization.dumps(replace(job, unique_key=None, template=template))
 
 
 def recheck(db: Database, subjects: Subjects, workers: Workers) -> None:
@@ -49,7 +48,7 @@ def settle(db: Database, rows: list[Row]) -> None:
     }
     if not states:
         return
-    sql = f"SELECT id, job_id, prepared FROM {_UNDOS} AND NOT {_IS_ENQUEUED}"
+    sql = f"SELECT id, job_id, prepared FROM {_UNDOS} AND {_JOB} = 'null'"
     undos = defaultdict[str, dict[int, str]](dict)
     for entry, job_id, prepared in sorted(db.rows(sql, list(states)), reverse=True):
         undos[job_id][entry] = prepared
@@ -78,15 +77,24 @@ def _enqueue(db: Database, flow: str, newest_first: dict[int, str]) -> None:
     announce(db, signals.job_enqueued, list(ids.values()))
 
 
+def _enqueued(db: Database, flows: list[str]) -> list[tuple[int, str, str]]:
+    """The entry, the flow and the job of each undo that has been enqueued.
+
+    This is a locking read, since a caller's snapshot may be older than the enqueueing.
+    """
+    entries = db.column(f"SELECT id FROM {_UNDOS}", flows)
+    source = "@by_id(moul_step) WHERE id @in_list @for_update"
+    rows = db.many_rows(f"id, job_id, {_JOB}", source, entries) if entries else []
+    return [(entry, flow, serialization.loads(job)) for entry, flow, job in rows if job != "null"]
+
+
 class Undoing:
     """The undos that were enqueued for some locked jobs, which are locked too."""
 
     def __init__(self, db: Database, rows: list[Row]) -> None:
         self._db = db
         flows = [row.id for row in rows if row.watched and row.state == "discarded"]
-        sql = f"SELECT id, job_id, value FROM {_UNDOS} AND {_IS_ENQUEUED}"
-        found = db.rows(sql, flows) if flows else []
-        self._entries = [(entry, flow, serialization.loads(id)) for entry, flow, id in found]
+        self._entries = _enqueued(db, flows) if flows else []
         self._rows = {row.id: row for row in transitions.lock(db, [id for *_, id in self._entries])}
         sql = (
             "SELECT id FROM @by_id(moul_job) WHERE id @in_list AND attempted_at IS NULL @for_update"

@@ -1,7 +1,7 @@
 """The oracle for flows: a program run once from top to bottom, with nothing stored or replayed.
 
-A step is a call, a child is a call, and a wait moves the flow's own clock on. Children that run side
-by side share nothing but events, which are known beforehand, so each can run to its end in turn.
+A step is a call, a child is a call, and a wait moves the flow's own clock on. Children that run
+side by side share nothing but events, which are known beforehand, so each can run to its end.
 """
 
 import asyncio

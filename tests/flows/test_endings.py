@@ -1,10 +1,9 @@
 """What follows from a cancel or a delete: signals, steps and the rest of a workflow."""
 
-import threading
 from contextlib import suppress
 
 import pytest
-from django.db import connection, transaction
+from django.db import transaction
 
 from django_moul import NoResult, current_job, worker
 from django_moul.models import Job
@@ -12,7 +11,7 @@ from django_moul.signals import job_discarded
 from django_moul.testing import drain
 from tests import by_hand
 from tests.app.workers import echo
-from tests.by_hand import states
+from tests.by_hand import in_another_thread, states
 from tests.events import happened, record, until
 
 
@@ -55,18 +54,6 @@ def chain(length):
     while len(jobs) < length:
         jobs.append(echo.using(after=jobs[-1]).enqueue())
     return jobs
-
-
-def in_another_thread(function):
-    def run():
-        try:
-            function()
-        finally:
-            connection.close()
-
-    thread = threading.Thread(target=run)
-    thread.start()
-    return thread
 
 
 def test_a_signal_waits_for_the_callers_commit(transactional_db, discarded):

@@ -3,17 +3,19 @@
 import asyncio
 import json
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from decimal import Decimal
 
 import pytest
 from django.core.exceptions import ValidationError
-from django.db import transaction
+from django.db import connection, transaction
 from django.utils.translation import gettext_lazy
 
 from django_moul import Discard, Retry, Snooze, current_job
 from django_moul.models import Job
 from tests.app.models import Counter
+from tests.app.workers import echo
 from tests.events import happened, record
 from tests.flows.bodies import ado, aflow, do, effect, effects, go_on, kinds, play
 
@@ -86,6 +88,7 @@ def test_every_try_of_a_step_is_replayed():
                 do("charge", failures=2)
                 job.sleep("nap", 1)
                 return card
+        return None
 
     assert (play(body).result, effects()) == ("c", ["charge"] * 3)
 
@@ -117,14 +120,87 @@ def test_a_stored_failure_is_raised_again_as_it_was(make, look):
     assert first == replayed
 
 
-@pytest.mark.parametrize("control", [Retry(1), Snooze(1), Discard()])
-def test_a_control_exception_is_never_stored(control):
-    def body(job):
-        with suppress(type(control)):
-            job.step("ask", throw, control)
-        do("next")
+def provision(error):
+    if first_time("provision"):
+        raise error
+    effect("provision")
 
-    assert kinds(play(body)) == [("step", "next")]
+
+@pytest.mark.parametrize("later", [Retry, Snooze])
+@pytest.mark.parametrize("swallowed", [KeyError, Exception])
+def test_nothing_follows_a_step_that_asks_to_run_later(later, swallowed):
+    def body(job):
+        with suppress(swallowed):
+            try:
+                job.step("provision", provision, later(1))
+            except Exception:
+                do("refund")
+                raise
+
+    job = play(body)
+    assert (job.state, effects()) == ("completed", ["provision"])
+    assert kinds(job) == [("step", "provision")]
+
+
+def test_a_step_that_asks_to_run_later_may_be_tried_again_at_once():
+    def body(job):
+        with suppress(Retry):
+            job.step("provision", provision, Retry(1))
+        job.step("provision", provision, None)
+        do("mail")
+
+    assert (play(body).attempt, effects()) == (1, ["provision", "mail"])
+
+
+def test_a_discard_from_which_the_handler_goes_on_is_stored():
+    def body(job):
+        try:
+            job.step("provision", provision, Discard("sold out"))
+        except Exception:
+            do("refund")
+            raise
+
+    job = play(body)
+    job.retry()
+    assert (go_on(job).error, effects()) == ("Discard: sold out", ["refund"])
+
+
+@contextmanager
+def unreadable_once(table):
+    is_hidden = first_time("outage")
+    with connection.cursor() as cursor:
+        if is_hidden:
+            cursor.execute(f"ALTER TABLE {table} RENAME TO hidden")
+        try:
+            yield
+        finally:
+            if is_hidden:
+                cursor.execute(f"ALTER TABLE hidden RENAME TO {table}")
+
+
+@pytest.mark.on("sqlite")
+@pytest.mark.parametrize(
+    ("table", "call"),
+    [
+        ("moul_step", lambda job, children: job.step("long", str)),
+        ("moul_dependency", lambda job, children: children[0]),
+        ("moul_event", lambda job, children: job.wait_for("paid", "paid", timeout=0)),
+        ("moul_job", lambda job, children: job.enqueue("mail", echo.prepare())),
+    ],
+)
+def test_an_error_of_our_own_queries_decides_no_branch(table, call):
+    def body(job):
+        if first_time("run"):
+            job.step("long", lambda: "x" * 5000)
+        children = job.run_many("parts", [echo.prepare()])
+        try:
+            with unreadable_once(table):
+                call(job, children)
+        except Exception:
+            do("refund")
+
+    job = play(body)
+    assert (job.state, len(job.errors), effects()) == ("completed", 1, [])
 
 
 @pytest.mark.parametrize("again", [Retry, Snooze])
@@ -154,6 +230,21 @@ def test_a_snooze_from_a_later_step_forgets_nothing():
             job.step("poll", lambda: first_time("poll") and throw(Snooze(1)))
 
     assert (play(body).state, effects()) == ("completed", ["first card", "second card"])
+
+
+def test_a_retry_for_a_later_failure_does_not_forget_the_one_around_it():
+    def body(job):
+        try:
+            do("first card", failures=1)
+        except ConnectionError:
+            do("second card")
+            try:
+                do("receipt", failures=1)
+            except ConnectionError as error:
+                raise Retry(1) from error
+
+    assert play(body).state == "completed"
+    assert effects() == ["first card", "second card", "receipt", "receipt"]
 
 
 def test_a_stored_failure_shows_no_secret():
@@ -237,12 +328,36 @@ def test_a_siblings_next_step_is_not_going_on():
     assert effects() == ["flaky", "first", "second", "flaky"]
 
 
-def test_siblings_that_queue_for_a_semaphore_are_not_going_on():
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda job: job.aundo("undo", echo.prepare()),
+        lambda job: job.aenqueue("enqueue", echo.prepare()),
+        lambda job: job.astep("outer", lambda: job.step("inner", int)),
+    ],
+)
+def test_nor_is_any_other_call_of_a_sibling(call):
+    async def chain(job):
+        await after(0.02, "first")
+        await call(job)
+
+    async def body(job):
+        error, _ = await asyncio.gather(ado("flaky", 1), chain(job), return_exceptions=True)
+        if isinstance(error, Exception):
+            raise error
+
+    assert play(body, aflow).state == "completed"
+
+
+@pytest.mark.parametrize("is_saga", [False, True])
+def test_siblings_that_queue_for_a_semaphore_are_not_going_on(is_saga):
     async def body(job):
         one = asyncio.Semaphore(1)
 
         async def send(name, failures):
             async with one:
+                if is_saga:
+                    await job.aundo(f"recall {name}", echo.prepare())
                 await ado(name, failures)
 
         await asyncio.gather(send("a", 1), send("b", 0))
@@ -333,6 +448,23 @@ def test_a_failure_that_was_stored_in_a_transaction_outlives_its_rollback():
         do("refund", failures=1)
 
     assert (play(body).state, effects()) == ("completed", ["provision", "refund", "refund"])
+
+
+@dataclass
+class Card:
+    number: str
+
+    def __post_init__(self):
+        self.number = {"4242 4242": "4242"}[self.number]
+
+
+def test_a_value_whose_class_cannot_read_it_back_has_its_effect_once():
+    def save_card() -> Card:
+        return Card(effect("4242 4242"))
+
+    job = play(lambda job: job.step("save", save_card))
+    assert (job.state, effects()) == ("discarded", ["4242 4242"])
+    assert "KeyError" in job.error and "'save'" in job.error
 
 
 def test_a_refusal_cannot_be_caught():

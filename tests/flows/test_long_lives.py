@@ -1,9 +1,11 @@
 """Flows that restart, are undone, or outlive their events' usual time."""
 
 import asyncio
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
+from django.db import OperationalError, connection, transaction
 from django.utils import timezone
 
 from django_moul import Discard, InvalidJob, current_job, emit, worker
@@ -13,6 +15,7 @@ from tests import by_hand
 from tests.app.workers import echo
 from tests.events import happened, record
 from tests.flows.bodies import ado, aflow, do, effect, effects, go_on, kinds, play
+from tests.flows.scripts import deploy
 from tests.internals import Ending
 
 pytestmark = pytest.mark.django_db
@@ -110,6 +113,15 @@ def test_an_event_outlasts_a_wait_that_a_restart_has_forgotten():
     emit("say", 1)
     drain(advance=266 * DAY)
     assert answered(job) == [1]
+
+
+def test_an_event_outlasts_a_wait_that_a_rerun_has_forgotten():
+    job = play(lambda job: job.wait_for("approval", "yes"))
+    emit("say", 1)
+    drain(advance=100 * DAY)
+    deploy(job, lambda job: job.wait_for("message", "say").value)
+    job.retry(from_step="approval")
+    assert go_on(job).result == 1
 
 
 def test_an_id_repeats_only_under_the_same_name():
@@ -246,6 +258,30 @@ def test_an_undone_flow_runs_again_only_from_its_start_and_when_its_undos_have_e
     record("mended")
     assert job.retry(from_step="book")
     assert (go_on(job).state, effects()[-2:]) == ("completed", ["book", "charge"])
+
+
+@pytest.mark.on("postgresql", "mysql")
+@pytest.mark.django_db(transaction=True)
+def test_a_retry_from_an_old_snapshot_does_not_run_a_flow_that_is_undone():
+    job = play(lambda job: saga(job, lambda job: job.sleep("nap", DAY)))
+    job.cancel()
+    with suppress(InvalidJob, OperationalError), transaction.atomic():
+        connection.cursor().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        Step.objects.count()
+        by_hand.in_another_thread(drain).join()
+        job.retry()
+    assert effects()[2:] == ["refund", "unbook"]
+    assert by_hand.states(job) == ["discarded"]
+
+
+def test_an_undo_does_not_expire_while_it_waits_its_turn():
+    def body(job):
+        job.undo("refund", effect.using(expires=60).prepare("refund"))
+        job.undo("unbook", effect.using(delay=100).prepare("unbook"))
+        raise Discard
+
+    play(body)
+    assert effects() == ["unbook", "refund"]
 
 
 def test_an_undo_that_would_not_keep_its_order_is_refused():
