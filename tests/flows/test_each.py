@@ -228,13 +228,11 @@ def is_locked(model):
 def test_a_row_is_locked_in_every_table_that_save_would_write(transactional_db):
     SeasonTicket.objects.create()
     seen = []
-    ended(
-        start(
-            lambda job: job.each(
-                "a", SeasonTicket.objects, lambda row: seen.append(is_locked(Ticket))
-            )
-        )
-    )
+
+    def function(ticket):
+        seen.append(is_locked(Ticket))
+
+    ended(start(lambda job: job.each("tickets", SeasonTicket.objects, function)))
     assert seen == [True]
 
 
