@@ -1,18 +1,15 @@
 """Celery's result backend, "moul://"."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 from celery import exceptions, states
+from celery.app.task import Context
 from celery.backends.base import KeyValueStoreBackend
-from celery.result import GroupResult
-from django.db import transaction
 from kombu.utils.encoding import ensure_bytes
 
 from django_moul import NoResult
 from django_moul.celery import chords, store, transport
-from django_moul.models import alias
 
 POLL_SECONDS = 0.05
 
@@ -47,10 +44,9 @@ class Backend(KeyValueStoreBackend):
     def wait_for(self, task_id: str, interval: float = POLL_SECONDS, **options: Any) -> Any:
         self._refuse_endless_wait([task_id])
         meta = super().wait_for(task_id, interval=min(interval, POLL_SECONDS), **options)
-        if meta["status"] in states.PROPAGATE_STATES and options.get("on_interval"):
-            options[
-                "on_interval"
-            ]()  # This raises the error of an earlier task, which is the cause.
+        check_parents = options.get("on_interval")
+        if check_parents and meta["status"] in states.PROPAGATE_STATES:
+            check_parents()  # This raises the error of an earlier task, which is the cause.
         return meta
 
     def get_many(
@@ -72,21 +68,25 @@ class Backend(KeyValueStoreBackend):
 
     # Chords
 
-    def mark_as_done(
-        self, task_id: str, result: Any, request: Any = None, *args: Any, **kwargs: Any
-    ) -> None:
-        """A crash must not come between a part's success and its count, or the chord would hang."""
-        with transaction.atomic(alias()) if request and request.chord else nullcontext():
-            super().mark_as_done(task_id, result, request, *args, **kwargs)
-
     def apply_chord(self, header_result_args: Any, body: Any, **kwargs: Any) -> None:
-        """Only a header with groups in it has a shape that its parts do not give."""
-        group, results = header_result_args
-        # A header that a generator makes must not be used up before its first part is sent.
-        is_lazy = type(results) not in (list, tuple)
-        if not is_lazy and any(isinstance(result, GroupResult) for result in results):
-            shape = self.encode({"result": self.app.GroupResult(group, results).as_tuple()})
-            store.put(self.get_key_for_group(group), ensure_bytes(shape), None)
+        chords.begin(self, *header_result_args)
+
+    def mark_as_failure(
+        self,
+        task_id: str,
+        exc: Any,
+        traceback: Any = None,
+        request: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Celery takes a later task of the chain that is already revoked to have been returned."""
+        super().mark_as_failure(task_id, exc, traceback, request, *args, **kwargs)
+        for link in getattr(request, "chain", None) or ():
+            given = link["options"]
+            if given.get("chord"):
+                part = Context(given, id=given.get("task_id"), group=given.get("group_id"))
+                self.on_chord_part_return(part, states.FAILURE, exc)
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
         chords.set_size(self, group_id, chord_size)

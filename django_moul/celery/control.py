@@ -11,13 +11,12 @@ from typing import Any
 from celery import states
 from celery.utils.functional import maybe_list
 from django.core.exceptions import ImproperlyConfigured
-from django.db import transaction
 from kombu.matcher import match
 
 from django_moul.celery import app, messages, revoking, workers
 from django_moul.core import nodes
 from django_moul.db import database
-from django_moul.models import Job, Node, alias
+from django_moul.models import Job, Node
 
 Answer = Callable[[list[Node]], object]  # From the nodes of a host to its reply.
 
@@ -27,6 +26,8 @@ def obey(command: dict[str, Any]) -> list[dict[str, object]]:
     if method not in _COMMANDS:
         known = ", ".join(_COMMANDS)
         raise ImproperlyConfigured(f"moul:// has no command {method!r}. It has {known}.")
+    if "USR1" in str(command["arguments"].get("signal")).upper():
+        raise ImproperlyConfigured("moul:// cannot send SIGUSR1 to a task. It can terminate one.")
     answer = _COMMANDS[method](**command["arguments"])
     if "reply_to" not in command:
         return []
@@ -84,7 +85,7 @@ def _running() -> Any:
 def _revoke(task_id: Any, terminate: bool = False, **ignored: object) -> Answer:
     task_ids = [str(each) for each in maybe_list(task_id)]
     backend = app.get().backend
-    with transaction.atomic(alias()):
+    with database().transaction():
         revoking.note(task_ids, {})
         # The lock keeps a job from starting now, when a cancel would terminate it.
         own = workers.jobs().select_for_update().filter(pk__in=task_ids).order_by("pk")

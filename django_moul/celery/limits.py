@@ -23,6 +23,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django_moul import current_job
 
 CHECK_SECONDS = 0.05
+HAS_SIGNALS = hasattr(signal, "pthread_kill")
 
 
 class _Stop(BaseException):
@@ -50,15 +51,15 @@ _watches: list[_Watch] = []  # That of the task on the main thread, while there 
 
 @contextmanager
 def enforced(soft: float | None, hard: float | None) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
+    if not HAS_SIGNALS or threading.current_thread() is not threading.main_thread():
         if soft:
-            raise ImproperlyConfigured("soft_time_limit needs moul_worker --concurrency 1.")
+            raise ImproperlyConfigured("soft_time_limit needs --concurrency 1, and not Windows.")
         yield
         return
     _start_watching(os.getpid())
     now = time.monotonic()
     try:
-        _watches.append(_Watch(current_job(), now + (soft or math.inf), now + (hard or math.inf)))
+        _watches[:] = [_Watch(current_job(), now + (soft or math.inf), now + (hard or math.inf))]
         with denied_join_result():
             yield
     except _Stop:

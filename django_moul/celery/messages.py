@@ -23,6 +23,8 @@ from django_moul.celery import app
 
 SEALED = "celery_signature"
 MAX_SHOWN_CHARACTERS = 200
+# Any other serializer may be there to encrypt the arguments.
+OPEN_FORMATS = ("json", "x-python-serialize", "x-yaml", "x-msgpack")
 
 Arguments = dict[str, Any]
 Raw = dict[str, Any]  # A message as kombu gives it to a transport.
@@ -56,10 +58,12 @@ def opaque(message: Raw) -> Arguments:
     """For any body. Its simplest arguments are copied out, for people and keys to read."""
     body = message["body"]
     data = body.encode() if isinstance(body, str) else body
+    sealed = _seal(message | {"body": b64encode(data).decode()})
+    if message["content-type"].removeprefix("application/") not in OPEN_FORMATS:
+        return sealed
     args, kwargs, _ = _kombu_message(message).decode()
     named = dict(zip(_labels(message, args, kwargs), args, strict=True)) | kwargs
-    shown = {name: value for name, value in named.items() if _is_simple(name, value)}
-    return shown | _seal(message | {"body": b64encode(data).decode()})
+    return {name: value for name, value in named.items() if _is_simple(name, value)} | sealed
 
 
 def _is_simple(name: str, value: object) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from celery import signals
+from celery import Task, signals
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
@@ -24,6 +24,13 @@ from django_moul.signals import node_stopping
 logger = logging.getLogger("django_moul")
 
 LEVELS = [logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG]  # By verbosity.
+UNSENT_SIGNALS = (
+    "beat_init",
+    "heartbeat_sent",
+    "task_rejected",
+    "task_unknown",
+    "worker_before_create_process",
+)
 
 
 class _Worker:
@@ -46,6 +53,7 @@ def as_supervisor(given: Namespace) -> Iterator[None]:
     if not given.max_memory and chosen.worker_max_memory_per_child:
         given.max_memory = math.ceil(chosen.worker_max_memory_per_child / 1024)
     _refuse_unsupported(given.concurrency or settings().concurrency)
+    _warn_of_differences()
     beat.declare()
     signals.worker_ready.send(sender=_Worker())
     try:
@@ -86,6 +94,7 @@ def _announce_stop(**kwargs: Any) -> None:
 def _refuse_unsupported(concurrency: int) -> None:
     celery_app = app.get()
     conf = celery_app.conf
+    tasks = celery_app.tasks.values()
     queues = celery_app.amqp.queues.values()
     exchanges = {queue.exchange.type for queue in queues if queue.exchange is not None}
     unsupported = {
@@ -93,10 +102,23 @@ def _refuse_unsupported(concurrency: int) -> None:
         f"worker_pool = {conf.worker_pool!r}": conf.worker_pool not in ("prefork", "solo"),
         "exchanges that are not direct, or broadcast queues": exchanges - {"direct"},
         "task_protocol = 1": conf.task_protocol == 1,
+        "Task.Strategy": any(task.Strategy != Task.Strategy for task in tasks),
         "soft_time_limit with a --concurrency above 1": concurrency > 1
-        and any(task.soft_time_limit for task in celery_app.tasks.values()),
+        and any(task.soft_time_limit for task in tasks),
     }
     if found := [name for name, is_used in unsupported.items() if is_used]:
         raise ImproperlyConfigured(f"moul_worker does not support Celery's {', '.join(found)}.")
+
+
+def _warn_of_differences() -> None:
+    """Tasks still run in spite of these, so they stop no worker."""
+    conf = app.get().conf
+    if not conf.task_always_eager and not str(conf.broker_write_url).startswith("moul:"):
+        logger.warning("Celery's broker_url is not moul://, so its tasks go to another broker.")
     if conf.worker_send_task_events or conf.task_send_sent_event:
         logger.warning("moul_worker sends no Celery events. The admin shows what Flower would.")
+    if conf.task_queue_max_priority:
+        logger.warning("task_queue_max_priority is for RabbitMQ. Here a lower priority runs first.")
+    for name in UNSENT_SIGNALS:
+        if getattr(signals, name).receivers:
+            logger.warning("moul_worker does not send Celery's signal %s.", name)

@@ -89,9 +89,14 @@ def lock(key: str, default: bytes) -> bytes:
     return bytes(CeleryValue.objects.select_for_update().get(pk=fit(key)).data)
 
 
-def take_parts(chord: str) -> list[bytes]:
-    """Read and delete the values that were put for this chord."""
-    parts = CeleryValue.objects.filter(chord=fit(chord))
-    found = [bytes(data) for data in parts.values_list("data", flat=True)]
-    parts.delete()
-    return found
+def parts(chord: str) -> list[bytes]:
+    """The values that were put for this chord."""
+    found = CeleryValue.objects.filter(chord=fit(chord)).values_list("data", flat=True)
+    return [bytes(data) for data in found]
+
+
+def delete_parts(chord: str) -> None:
+    # MySQL might scan for them, and lock the parts of other chords on its way.
+    ids = CeleryValue.objects.filter(chord=fit(chord)).values_list("id", flat=True)
+    for some in chunks(ids):
+        delete(some)

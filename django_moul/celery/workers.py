@@ -22,6 +22,7 @@ from celery.app import trace
 from celery.utils.time import maybe_iso8601, maybe_make_aware, rate
 from celery.worker import state
 from django.core.exceptions import ImproperlyConfigured
+from django.db import InterfaceError, OperationalError
 
 from django_moul import (
     Discard,
@@ -29,11 +30,13 @@ from django_moul import (
     InvalidJob,
     Limit,
     Requeue,
+    Snooze,
     Worker,
+    conf,
     current_job,
     worker,
 )
-from django_moul.celery import app, limits, losses, messages, revoking
+from django_moul.celery import app, limits, losses, messages, revoking, store
 from django_moul.celery.messages import Arguments, Raw
 from django_moul.jobs import registry
 from django_moul.jobs.enqueue import enqueue_one
@@ -41,6 +44,7 @@ from django_moul.jobs.insert import Prepared
 from django_moul.models import Job, JobQuerySet
 
 LONGEST_RATE_PERIOD = 86400  # Seconds.
+OPTIONS = ("limit", "fair", "timeout", "expires", "keep", "log", "tags")  # For MOUL["WORKERS"].
 
 
 def jobs() -> JobQuerySet:
@@ -78,6 +82,7 @@ def _worker_for(name: str) -> Worker[..., Any]:
         _run(arguments)
 
     handler.__signature__ = _signature(task)  # type: ignore[attr-defined]
+    _refuse_options(name)
     given: dict[str, Any] = {
         "name": worker_name(name),
         "retry_on": (),
@@ -85,11 +90,16 @@ def _worker_for(name: str) -> Worker[..., Any]:
     }
     if task is None:  # Another program has the task, so no node here may claim to have it.
         return Worker(handler, **given)
-    declared = worker(handler, limit=_limit(task), **given)
-    for option in ("atomic", "unique"):
-        if declared.option(option):
-            raise ImproperlyConfigured(f"{name} is a Celery task, so it cannot be {option}.")
-    return declared
+    return worker(handler, limit=_limit(task), timeout=task.time_limit or None, **given)
+
+
+def _refuse_options(name: str) -> None:
+    """The others would be overruled by the task's message, or would not cover all of it."""
+    if others := conf.parse().options_for(worker_name(name)).keys() - set(OPTIONS):
+        raise ImproperlyConfigured(
+            f"{name} is a Celery task, so MOUL['WORKERS'] cannot set its {min(others)}. "
+            f"It can set {', '.join(OPTIONS)}."
+        )
 
 
 def _signature(task: Any) -> inspect.Signature:
@@ -104,7 +114,7 @@ def _signature(task: Any) -> inspect.Signature:
 
 
 def _limit(task: Any) -> Limit | None:
-    """Celery spaces tasks evenly, so "10/m" is one in six seconds."""
+    """Celery spaces tasks evenly, so the period is made short: "10/m" is one in six seconds."""
     per_second = rate(task.rate_limit)
     if not per_second or app.get().conf.worker_disable_rate_limits:
         return None
@@ -126,7 +136,8 @@ def send(message: Raw, queue: str) -> None:
     try:
         enqueue_one(_prepare(sender.using(id=headers["id"]), message))
     except (DuplicateJob, InvalidJob):
-        enqueue_one(_prepare(sender, message))
+        if not (running and running.sent_before_it_was_lost(headers["id"])):
+            enqueue_one(_prepare(sender, message))
 
 
 def _sender(message: Raw, queue: str) -> Worker[..., Any]:
@@ -171,6 +182,15 @@ class _Run:
         is_same = (headers["id"], headers["task"]) == (ours["id"], ours["task"])
         return is_same and not self.retry and headers["retries"] > ours["retries"]
 
+    def sent_before_it_was_lost(self, task_id: str) -> bool:
+        """A chain's ids are fixed, so a task that is delivered twice need not fork its chain."""
+        if not self.request.delivery_info["redelivered"] or task_id == self.request.id:
+            return False
+        sent = jobs().filter(pk=store.fit(str(task_id))).first()
+        if sent is None:
+            return False
+        return bool(messages.unseal(sent.args)["headers"]["parent_id"] == self.request.id)
+
     def reject(self, logger: object, errors: object, requeue: bool) -> None:
         self.is_requeued = requeue
 
@@ -193,10 +213,7 @@ _running: ContextVar[_Run] = ContextVar("django_moul.celery_run")
 def _run(arguments: Arguments) -> None:
     run = _Run()
     request = run.request = messages.request(arguments, on_reject=run.reject)
-    if revoking.is_revoked(request):
-        Job.objects.filter(pk=current_job().id).cancel()
-        return
-    if not current_job().forbid_repeat():
+    if not _may_start(request):
         return
     _build_tracer(request.task)
     signals.task_received.send(sender=None, request=request)
@@ -215,6 +232,16 @@ def _run(arguments: Arguments) -> None:
     if error and not isinstance(error, exceptions.Ignore | exceptions.Retry):
         # Celery has told the result and the errbacks. Any other ending would have them told again.
         raise Discard(f"{type(error).__name__}: {error}") from error
+
+
+def _may_start(request: Any) -> bool:
+    try:
+        if revoking.is_revoked(request):
+            Job.objects.filter(pk=current_job().id).cancel()
+            return False
+        return current_job().forbid_repeat()
+    except (OperationalError, InterfaceError):
+        raise Snooze(1) from None  # The task has not begun, so an outage must not fail it.
 
 
 @cache

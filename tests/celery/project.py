@@ -2,17 +2,21 @@
 
 import os
 import signal
+import sys
 import time
+from contextlib import suppress
 
 from celery import Celery, Task, signals
 from celery.exceptions import Reject, SoftTimeLimitExceeded
-from django.db import transaction
+from django.contrib.auth import get_user_model
+from django.db import IntegrityError, transaction
 
 from tests.events import happened, record, until
 
 app = Celery("project", broker="moul://", backend="moul://", set_as_current=False)
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.conf.accept_content = ["json", "pickle"]
+app.conf.task_routes = {"*.connect": {"queue": "app:network"}}
 
 
 @app.task
@@ -41,6 +45,48 @@ def fail_until(event):
 @app.task
 def errback(request, error, traceback):
     record("errback", task=request.id, error=type(error).__name__)
+
+
+@app.task
+def clumsy_errback(request, error, traceback):
+    record("errback", task=request.id, error=type(error).__name__)
+    with suppress(IntegrityError):  # In a transaction, this would leave it broken.
+        get_user_model().objects.create(username=None)
+
+
+def _exit_once():
+    record("exiting")
+    if len(happened("exiting")) == 1:
+        sys.exit(1)
+
+
+@app.task
+def exiting_errback(request, error, traceback):
+    _exit_once()
+    record("errback", task=request.id, error=type(error).__name__)
+
+
+class ExitsOnceDone(Task):
+    def on_success(self, value, task_id, args, kwargs):
+        _exit_once()
+
+
+@app.task(base=ExitsOnceDone)
+def succeed_and_exit():
+    return 1
+
+
+@app.task(base=ExitsOnceDone, ignore_result=True, acks_late=True, reject_on_worker_lost=True)
+def succeed_twice():
+    return 1
+
+
+@app.task(bind=True, autoretry_for=[OSError], retry_backoff=True)
+def connect(self):
+    if not self.request.retries:
+        raise OSError("down")
+    self.update_state(state="PROGRESS", meta={"done": 1})
+    return self.AsyncResult(self.request.id).info
 
 
 @app.task(bind=True, max_retries=2)

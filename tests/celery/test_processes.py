@@ -1,10 +1,13 @@
 """Celery's tasks under a real `moul_worker`."""
 
+import os
 import signal
 
 import pytest
-from celery import chord
+from celery import bootsteps, chord
 from celery.exceptions import ChordError, TaskRevokedError, WorkerLostError
+from django.core.management import call_command
+from kombu.common import Broadcast
 
 from django_moul.models import Job
 from tests.app.workers import echo as native
@@ -96,9 +99,11 @@ def test_when_a_whole_worker_is_lost_only_late_tasks_run_again(site, ending):
 def test_chords_finish_exactly_once_through_deploys_and_kills(site):
     record("release")
     numbers = range(40)
+    headers = [[project.hold_late.si([number, part]) for part in range(8)] for number in numbers]
+    # A body that a kill interrupts runs again, so what is counted is how often each was sent.
     results = [
-        chord([project.hold_late.s([number, part]) for part in range(8)], echo.s()).delay()
-        for number in numbers
+        (project.hold_late.si("start") | chord(header, project.hold_late.s())).delay()
+        for header in headers
     ]
     for count, stop in enumerate([signal.SIGTERM, signal.SIGKILL, signal.SIGKILL], 1):
         worker = site.worker(*TWO)
@@ -108,20 +113,37 @@ def test_chords_finish_exactly_once_through_deploys_and_kills(site):
     site.burst(*TWO)
     expected = [[[number, part] for part in range(8)] for number in numbers]
     assert [result.get(timeout=1) for result in results] == expected
-    assert sorted(event.value for event in happened("echo")) == expected
+    assert Job.objects.filter(worker=project.hold_late.name).count() == 10 * len(numbers)
+
+
+def work_with_all_that_is_unsupported():
+    app.steps["worker"].add(bootsteps.Step)
+    app.conf.task_queues = [Broadcast("all")]
+    app.conf.update(worker_pool="gevent", task_protocol=1)
+    echo.Strategy = "celery_batches:strategy"
+    call_command("moul_worker", "--concurrency", "2")
+
+
+@pytest.mark.on("sqlite")
+def test_a_worker_refuses_what_it_does_not_support(site):
+    worker = site.call(work_with_all_that_is_unsupported)
+    assert worker.wait(60) == 1
+    refusal = worker.output.splitlines()[-1]
+    for named in ("bootsteps", "broadcast", "gevent", "task_protocol", "Strategy", "soft_time"):
+        assert named in refusal
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("setting", "named"),
-    [({"CELERY_WORKER_POOL": "gevent"}, "gevent"), ({"CELERY_TASK_PROTOCOL": 1}, "task_protocol")],
-)
-def test_a_worker_refuses_what_it_does_not_support(site, setting, named):
-    worker = site.worker(**setting)
-    assert worker.wait(60) == 1
-    assert named in worker.output
+@pytest.mark.on("sqlite")
+def test_a_worker_has_a_process_for_each_core_and_names_what_will_differ(site):
+    differing = {"CELERY_TASK_QUEUE_MAX_PRIORITY": 9, "CELERY_WORKER_SEND_TASK_EVENTS": True}
+    output = site.burst(env={"LOKY_MAX_CPU_COUNT": "2"}, **differing).output
+    assert f"{min(2, os.cpu_count())} node" in output
+    assert "a lower priority runs first" in output
+    assert "sends no Celery events" in output
 
 
+@pytest.mark.on("sqlite")
 def test_a_site_without_the_setting_imports_no_celery(site):
     check = "import sys, django; django.setup(); import django_moul.management.running; "
     check += "assert not {'celery', 'kombu', 'django_moul.celery'} & set(sys.modules)"

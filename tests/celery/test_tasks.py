@@ -1,6 +1,7 @@
 """What Celery's own tests cannot see: jobs, transactions, the admin and our refusals."""
 
 import asyncio
+import json
 import math
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -9,9 +10,10 @@ import pytest
 from celery import chain, chord, group
 from celery.exceptions import ChordError, NotRegistered, TaskRevokedError, TimeLimitExceeded
 from django.core.exceptions import ImproperlyConfigured
-from django.db import transaction
+from django.db import OperationalError, connection, transaction
 from django.urls import reverse
 from kombu.common import Broadcast
+from kombu.serialization import register
 
 from django_moul import Limit, NoResult
 from django_moul.models import CeleryValue, Job
@@ -87,6 +89,38 @@ def test_retries_stay_one_job_and_take_their_new_arguments():
     job = Job.objects.get()
     assert (job.args["number"], job.meta["retries"]) == (2, 2)
     assert [error["message"] for error in job.errors] == ["down", "down"]
+
+
+def test_a_task_is_routed_retried_automatically_and_reports_its_state():
+    result = project.connect.delay()
+    assert drain(queues="app:network", advance=60) == 2
+    assert (result.get(), Job.objects.count()) == ({"done": 1}, 1)
+
+
+def test_an_outage_before_a_task_begins_does_not_fail_it():
+    def fail_once(execute, sql, *others):
+        if "moul_celery_value" in sql and not happened("outage"):
+            record("outage")
+            raise OperationalError("The server has gone away.")
+        return execute(sql, *others)
+
+    result = add.delay(1)
+    with connection.execute_wrapper(fail_once):
+        assert drain(advance=2) == 2
+    assert result.get() == 2
+
+
+def test_a_task_that_is_lost_after_its_success_calls_no_errback():
+    result = chain(project.succeed_and_exit.s().on_error(errback.s()), echo.s()).delay()
+    drain(raise_errors=False)
+    assert (result.get(), happened("errback")) == (1, [])
+
+
+def test_a_task_that_is_delivered_twice_starts_its_chord_once():
+    result = chain(project.succeed_twice.s(), chord([add.s(1), add.s(2)], echo.s())).delay()
+    drain(raise_errors=False)
+    assert (len(happened("exiting")), len(happened("echo"))) == (2, 1)
+    assert result.get() == [2, 3]
 
 
 def test_an_error_is_not_retried_and_calls_its_errback_once():
@@ -196,6 +230,23 @@ def test_a_part_that_is_retried_late_does_not_finish_its_chord_again():
     assert (len(happened("errback")), happened("echo")) == (1, [])
 
 
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("told", [project.clumsy_errback, project.exiting_errback])
+def test_a_chord_fails_whatever_its_errback_does(told):
+    result = chord([project.fail_until.s("never"), add.s(1)], echo.s().on_error(told.s())).delay()
+    drain(raise_errors=False)
+    assert isinstance(result.result, ChordError)
+    assert [event.error for event in happened("errback")] == ["ChordError"]
+
+
+def test_revoking_the_whole_of_a_chain_fails_its_chord():
+    links = [add.s(1).set(task_id="first"), add.s().set(task_id="second")]
+    result = chord([chain(links), add.s(1)], echo.s()).delay()
+    app.control.revoke(["first", "second"])
+    drain()
+    assert isinstance(result.result, ChordError)
+
+
 def test_a_rate_limit_spaces_tasks_evenly():
     for _ in range(3):
         project.digest.delay()
@@ -208,6 +259,30 @@ def test_the_settings_can_give_a_task_a_limit_and_a_fair_key(settings):
     results = [add.delay(7), add.apply_async([7, 2], serializer="pickle"), add.delay(8)]
     assert [job_of(result).fair for result in results] == ["7-1", "7-2", "8-1"]
     assert drain() == 2
+
+
+@pytest.mark.parametrize(
+    "option", [{"secret": ["x"]}, {"queue": "sums"}, {"atomic": True}], ids=str
+)
+def test_an_option_that_would_not_hold_is_refused_each_time(settings, option):
+    settings.MOUL = settings.MOUL | {"WORKERS": {"elsewhere.*": option}}
+    for _ in range(2):
+        with pytest.raises(ImproperlyConfigured, match=f"cannot set its {min(option)}"):
+            app.send_task("elsewhere.task")
+
+
+def test_what_a_serializer_hides_is_not_stored_in_the_open(monkeypatch):
+    register(
+        "reversed",
+        lambda body: json.dumps(body)[::-1],
+        lambda text: json.loads(text[::-1]),
+        "text/reversed",
+    )
+    monkeypatch.setitem(app.conf.changes, "accept_content", ["json", "reversed"])
+    result = echo.apply_async(["diagnosis"], serializer="reversed")
+    assert list(job_of(result).args) == ["celery_signature"]
+    drain()
+    assert result.get() == "diagnosis"
 
 
 def test_a_queue_has_a_length_and_purging_leaves_other_jobs():
@@ -228,6 +303,7 @@ def test_a_queue_has_a_length_and_purging_leaves_other_jobs():
     [
         (lambda: add.apply_async([1], queue=Broadcast("all")), "broadcast"),
         (lambda: add.apply_async([1], exchange="logs", routing_key="a.b"), "'logs'"),
+        (lambda: app.control.terminate("id", signal="SIGUSR1"), "SIGUSR1"),
         (lambda: app.control.pool_grow(), "pool_grow"),
         (lambda: app.amqp.TaskConsumer(app.connection()).consume(), "moul_worker"),
     ],
