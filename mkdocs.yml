@@ -13,6 +13,7 @@ validation:
 theme:
   name: readthedocs
   highlightjs: false # It would be loaded from another host.
+extra_css: [docs/tables.css]
 
 markdown_extensions:
   - pymdownx.highlight: {noclasses: true}
@@ -31,9 +32,9 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_overloads: false
             show_root_full_path: false
             show_root_heading: true
-            show_signature_annotations: true
             show_source: false
 
 nav:

@@ -3,11 +3,10 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.test_docs import ROOT, examples
 
 WORKERS = """
 from pathlib import Path
@@ -44,7 +43,7 @@ print("result:", job.get_result(timeout=0))
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_fresh_site_runs_and_retries_a_job(source, tmp_path):
+def test_a_fresh_site_retries_a_job_and_runs_the_tutorial(source, tmp_path):
     env = {name: value for name, value in os.environ.items() if not name.startswith("DJANGO")}
 
     def run(*command):
@@ -64,3 +63,12 @@ def test_a_fresh_site_runs_and_retries_a_job(source, tmp_path):
     (tmp_path / "blog/workers.py").write_text(WORKERS)
     run(python, "manage.py", "migrate")
     assert "result: hello" in run(python, "manage.py", "shell", "-c", STORY)
+
+    run(python, "manage.py", "startapp", "shop")
+    with (tmp_path / "mysite/settings.py").open("a") as settings:
+        settings.write("INSTALLED_APPS += ['shop']\n")
+    for example in examples(ROOT / "docs/tutorial.md"):
+        name = example.splitlines()[0].removeprefix("# ")  # Each begins with its file's name.
+        with (tmp_path / name).open("a") as file:
+            file.write(example)
+    assert "Charging 4 for order 1" in run(python, "manage.py", "test")
