@@ -6,9 +6,13 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from decimal import Decimal
 from itertools import pairwise
+from uuid import UUID
+
+from django.db.models import F
 
 from django_moul import ChildFailed, Debounce, Discard, current_job, emit, enqueue_many, worker
 from django_moul.models import Job, Schedule
+from tests.app.models import Ticket
 from tests.chaos.load import EAGERLY, Planned
 from tests.events import record
 
@@ -16,6 +20,8 @@ CHILDREN = 3
 EDITS = 4
 MESSAGES = 4
 UNDOS = 2
+TICKETS = 12
+OTHERS = 9  # The jobs of a group that are not children of `flow`, undos or messages.
 
 
 @worker(**EAGERLY)
@@ -102,6 +108,14 @@ def say(key: str, number: int):
     emit(f"said:{key}", number, id=number)
 
 
+@worker(**EAGERLY)
+def backfill(tickets: list[UUID]):
+    def visit(ticket):
+        Ticket.objects.filter(pk=ticket.pk).update(visits=F("visits") + 1)
+
+    return current_job().each("visit", Ticket.objects.filter(pk__in=tickets), visit, size=3)
+
+
 @worker(**EAGERLY, queue="fair", fair="{account}")
 def edit(account: int, doc: str):
     began = time.monotonic()
@@ -121,12 +135,14 @@ def scheduled(name: str): ...
 def enqueue(count, random):
     """Enqueue about `count` jobs, children included."""
     jobs = []
-    for _ in range(count // (CHILDREN + UNDOS + MESSAGES + 7)):
+    for _ in range(count // (CHILDREN + UNDOS + MESSAGES + OTHERS)):
         key = f"{random.getrandbits(64):x}"
         # The event comes before, while or after its flow begins to wait.
         jobs += [flow.prepare(key), approve.using(delay=random.uniform(0, 0.5)).prepare(key)]
         jobs += [order.prepare(key), chat.prepare(key, [])]
         jobs += [say.using(delay=random.uniform(0, 0.5)).prepare(key, n) for n in range(MESSAGES)]
+        tickets = Ticket.objects.bulk_create(Ticket() for _ in range(TICKETS))
+        jobs.append(backfill.prepare([ticket.pk for ticket in tickets]))
     enqueue_many(jobs)
     names = [f"{random.getrandbits(64):x}" for _ in range(count // 20 + 1)]
     for name in names:
@@ -188,6 +204,12 @@ def checks(events):
             if job.result != list(range(MESSAGES)):
                 yield job.id, job.state, job.args, job.result
 
+    def rows_once():
+        """A walk changed each of its rows exactly once, and counted them."""
+        yield from Ticket.objects.exclude(visits=1).values_list("pk", "visits")
+        walks = Job.objects.filter(worker=backfill.name).values_list("id", "result")
+        yield from (row for row in walks.iterator() if row[1] != TICKETS)
+
     def edits_rendered():
         """A debounced job ran after the last edit of each document."""
         rendered = defaultdict(float)
@@ -202,4 +224,4 @@ def checks(events):
         return (row.name for row in Schedule.objects.all() if counts[row.name] != 1)
 
     flows = [flows_resumed, children_once, stored_steps_once, same_answers, undone_in_order]
-    return [*flows, messages_once, edits_rendered, ticks_once]
+    return [*flows, messages_once, rows_once, edits_rendered, ticks_once]
