@@ -107,14 +107,15 @@ def _count_able_to_wait(request: Request, rules: Sequence[Rule], jobs: list[Clai
 
 
 def _mark_executing(request: Request, node: str, jobs: list[Claim]) -> None:
-    ids = defaultdict(list)
+    gated = defaultdict(list)
+    ungated = defaultdict(list)  # A rule may have taken these from their gates.
     for job in jobs:
-        ids[job.token].append(job.id)  # Each batch has a token of its own.
-    request.db.update_groups(
-        "claim",
-        ids,
-        state="executing",
-        attempt=Sql("attempt + 1"),
-        attempted_at=request.now,
-        attempted_by=node,
-    )
+        (gated if job.gate else ungated)[job.token].append(job.id)  # Each batch has its own token.
+    executing = {
+        "state": "executing",
+        "attempt": Sql("attempt + 1"),
+        "attempted_at": request.now,
+        "attempted_by": node,
+    }
+    request.db.update_groups("claim", gated, **executing)
+    request.db.update_groups("claim", ungated, **executing, gate=None)

@@ -22,9 +22,9 @@ from django_moul.rules.deferred_keys import Keys, decodes_own_types
 from django_moul.rules.limits import Limit
 
 # A node that has frozen keeps its locks until it is cut off. So after this many tries in a row, the
-# jobs of a locked gate are parked for a while, and those behind them in the queue get through.
+# jobs of a locked gate are set aside for a while, and those behind them in the queue get through.
 MOST_TRIES = 50
-PARKED_FOR = timedelta(seconds=1)
+SET_ASIDE_FOR = timedelta(seconds=1)
 
 
 class Limits(Rule):
@@ -55,7 +55,7 @@ class Limits(Rule):
         limit_of = self._assign_gates(request.db, jobs)
         ours = request.db.try_lock(limit_of)
         theirs = limit_of.keys() - ours
-        self._put_off(request, [job for job in jobs if job.gate in theirs])
+        self._put_off(request, [job for job in jobs if job.gate in theirs], limit_of)
         jobs = [job for job in jobs if job.gate not in theirs]
         return _park_beyond_limits(request, jobs, {gate: limit_of[gate] for gate in ours})
 
@@ -78,15 +78,22 @@ class Limits(Rule):
         transitions.recheck(db, "gate", former)
         return limit_of
 
-    def _put_off(self, request: Request, jobs: list[Claim]) -> None:
+    def _put_off(self, request: Request, jobs: list[Claim], limit_of: dict[str, Limit]) -> None:
         """Deal with the jobs whose gates another node has locked."""
         before = self._tries[request.queue]
         tries = Counter({job.gate: before[job.gate] + 1 for job in jobs if job.gate})
         self._tries[request.queue] = tries
         stuck = {gate for gate in tries if tries[gate] > MOST_TRIES}
         request.put_off.extend(job for job in jobs if job.gate not in stuck)
-        request.db.update([job.id for job in jobs if job.gate in stuck], state="waiting")
-        transitions.recheck(request.db, "gate", stuck, request.now + PARKED_FOR)
+        later = request.now + SET_ASIDE_FOR
+        # The claim that has the lock will not see these jobs parked. Unless its own jobs count as
+        # running, nothing would come back for them, so they are scheduled instead.
+        parked = {gate for gate in stuck if limit_of[gate].running}
+        request.db.update([job.id for job in jobs if job.gate in parked], state="waiting")
+        transitions.recheck(request.db, "gate", parked, later)
+        rows = transitions.lock(request.db, [job.id for job in jobs if job.gate in stuck - parked])
+        scheduled = {"state": "scheduled", "scheduled_at": later}
+        transitions.move(request.db, [(row, scheduled) for row in rows])
 
     def needing_slots(self, request: Request, jobs: list[Claim]) -> list[Claim]:
         """A job counts against its limit from its claim, even while it waits for a slot."""
@@ -99,9 +106,9 @@ def _park_beyond_limits(
     """Park the jobs that may not start, and return the others. Their gates are locked."""
     db = request.db
     one_of_each = {job.gate: job.id for job in jobs if job.gate}
-    usages = limits.usage(db, list(one_of_each.values()))
-    left = {gate: each.jobs for gate, each in limits.allowances(db, limit_of, usages).items()}
-    with_parked = [gate for gate in left if left[gate] > 0 and usages[gate].has_parked]
+    allowances = limits.allowances(db, limit_of, list(one_of_each.values()))
+    left = {gate: allowance.jobs for gate, allowance in allowances.items()}
+    with_parked = [gate for gate in left if left[gate] > 0 and allowances[gate].has_parked]
     keys = [("waiting", gate, request.queue) for gate in with_parked]
     first_parked = {first.gate: first for first in gates.first_at(db, keys)}
     behind = _behind(db, [job.id for job in jobs if job.gate in first_parked], first_parked)
@@ -143,28 +150,34 @@ def _behind(db: Database, ids: list[str], first_parked: dict[str, gates.Position
 class Rates(Rule):
     def start(self, request: Request, jobs: list[Claim]) -> list[Claim]:
         """Count jobs against their rates, as if they started at the last possible moment."""
-        rated = [job for job in jobs if job.gate and self._period(job)]
+        rated = self._rated([job for job in jobs if job.gate])
         if rated:
             latest = request.db.clock() + conf.settings().lease
-            rows = [(job.gate, job.token, latest + self._period(job)) for job in rated]
+            rows = [(job.gate, _mark(job, limit), latest + limit.period) for job, limit in rated]
             request.db.insert("moul_rate_use", ("gate", "claim", "ends"), rows)
-        for job in rated:
+        for job, limit in rated:
             job.reports_start = True
+            if not limit.running:
+                job.gate = None  # Its end lets no other job through, so it needs no recheck.
         return jobs
 
     def note_started(self, db: Database, jobs: list[Claim], by: float) -> None:
         """Their periods can now run from when they really started."""
-        by_period = defaultdict(list)
-        for job in jobs:
-            by_period[self._period(job)].append(job)
-        # The expression keeps the search to the claims' few rows, and off the index of gates.
-        where = "claim @in_list AND COALESCE(gate, '') @in_list"
-        for period, alike in by_period.items():
-            tokens = list({job.token for job in alike})
-            names = list({job.gate for job in alike})
-            db.update_where("moul_rate_use", "ends", by + period, where, tokens, names)
+        by_period = defaultdict(set)
+        for job, limit in self._rated(jobs):
+            by_period[limit.period].add(_mark(job, limit))
+        for period, marks in by_period.items():
+            db.update_where("moul_rate_use", "ends", by + period, "claim @in_list", list(marks))
 
-    def _period(self, job: Claim) -> int:
-        """0 if the job has no rate."""
-        worker = self.workers[job.worker]
-        return worker.limit.period if worker and worker.limit else 0
+    def _rated(self, jobs: list[Claim]) -> list[tuple[Claim, Limit]]:
+        rated = []
+        for job in jobs:
+            worker = self.workers[job.worker]
+            if worker and worker.limit and worker.limit.rate:
+                rated.append((job, worker.limit))
+        return rated
+
+
+def _mark(job: Claim, limit: Limit) -> int:
+    """What finds a start again. Those of one claim and one period end together, and share it."""
+    return job.token ^ limit.period

@@ -156,7 +156,10 @@ class _Gathering:
     def run(self, lane: str, candidates: list[Claim]) -> list[Claim]:
         found = defaultdict(list)
         for job in candidates:
-            found[self._gate_of(lane, job)].append(job)
+            # A job that was released has had its wait, and stays in the queue until it is picked.
+            # Parking it at each claim would make a backlog of small groups take quadratic time.
+            if not is_filling(job.gate) or job.gate in found:
+                found[self._gate_of(lane, job)].append(job)
         stored = defaultdict(_Waiting, _waiting_at(self.db, list(found)))
         ready = {gate for gate in found if self._is_ready(stored[gate], found[gate])}
         next_look = {

@@ -9,6 +9,7 @@ judged again when it is claimed. Nor can a wake-up be missed. Parking a job, end
 one away from its gate each commit with a recheck, and a recheck is acted on only after its commit.
 So of two changes that race, the later one's recheck sees both. A recheck that leaves jobs parked
 has seen a job that is running or available, which will leave the next, or else plans one itself.
+A job whose limit is only a rate leaves its gate as it starts, with a recheck if it sees any parked.
 
 Each function here sends the same statements for one gate as for a thousand.
 """
@@ -26,6 +27,7 @@ from django_moul.rules import fairness, limits, pauses
 from django_moul.rules.limits import Allowance, Limit
 
 MOST_RELEASED = 200  # Jobs made available at once. Claiming them releases the next.
+_UNLIMITED = Allowance(MOST_RELEASED, grows_in=None, has_parked=True)
 
 ORDER = "priority, lane, scheduled_at, sequence"
 # As a parameter, the state cannot draw PostgreSQL to its own index, which does not have the gate.
@@ -91,19 +93,17 @@ def release(db: Database, gates: set[str], workers: Workers) -> None:
     now = transitions.now()
     for firsts in first_parked(db, gates - pauses.closed(db, gates)):
         limit_of = _limits_of(firsts, workers)
-        usages = limits.usage(db, [first.id for first in firsts if first.gate in limit_of])
-        # If a job has left its gate since, it has left a recheck there too.
-        firsts = [first for first in firsts if first.gate in usages or first.gate not in limit_of]
-        limit_of = {gate: limit for gate, limit in limit_of.items() if gate in usages}
-        allowances = limits.allowances(db, limit_of, usages)
+        limited = [first.id for first in firsts if first.gate in limit_of]
+        allowances = {first.gate: _UNLIMITED for first in firsts if first.gate not in limit_of}
+        # If a job has left its gate since, whatever took it has seen to those behind it.
+        allowances |= limits.allowances(db, limit_of, limited)
         # Gates are read together to one depth, so those of a wide limit are kept from the others.
         counts: dict[Limit | None, dict[str, int]] = defaultdict(dict)
-        for first in firsts:
-            allowance = allowances.get(first.gate, Allowance(MOST_RELEASED, None))
+        for gate, allowance in allowances.items():
             if allowance.jobs > 0:
-                counts[limit_of.get(first.gate)][first.gate] = min(allowance.jobs, MOST_RELEASED)
+                counts[limit_of.get(gate)][gate] = min(allowance.jobs, MOST_RELEASED)
             elif allowance.grows_in is not None:
-                next_look[first.gate] = now + timedelta(seconds=allowance.grows_in)
+                next_look[gate] = now + timedelta(seconds=allowance.grows_in)
         for alike in counts.values():
             chosen += _parked_in_front(db, firsts[0].queue, alike)
     make_available(db, chosen)

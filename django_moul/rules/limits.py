@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+import time
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
@@ -32,6 +33,18 @@ _CHECKS = {
     "key": validation.key_format,
     "group": _TEXT,
 }
+
+# The subquery keeps PostgreSQL from the index of all executing jobs. While an old snapshot is open,
+# that has an entry for every job that has run since.
+_OTHERS = "moul_job @index(moul_gated) WHERE gate = job.gate AND state = (SELECT '{}')"
+_STARTS = "moul_rate_use @index(moul_rate_window) WHERE gate = job.gate"
+_USAGE = f"""SELECT gate,
+    (SELECT COUNT(*) FROM {_OTHERS.format("executing")}),
+    (SELECT 1 FROM {_OTHERS.format("waiting")} AND queue = job.queue LIMIT 1),
+    (SELECT COUNT(*) FROM {_STARTS} AND ends > ?),
+    (SELECT MIN(ends) FROM {_STARTS} AND ends > ?),
+    (SELECT MAX(ends) FROM {_STARTS})
+    FROM (SELECT gate, queue FROM @by_id(moul_job) WHERE id @in_list) AS job"""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,17 +86,15 @@ class Limit:
 class Allowance(NamedTuple):
     jobs: int
     grows_in: float | None  # Seconds until the rate allows more, if the rate is what binds.
-
-
-class Usage(NamedTuple):
-    running: int
     has_parked: bool  # In the queue of the job that was asked about.
 
 
-class _Window(NamedTuple):
-    """The starts that count against a rate now. Times are on the database's clock."""
+class _Usage(NamedTuple):
+    """What there is at one gate. Times are on the database's clock."""
 
-    starts: int
+    running: int
+    has_parked: int | None
+    starts: int  # Those that count against its rate now.
     first_ends: float
     last_ends: float
 
@@ -93,63 +104,46 @@ def digest(*parts: str) -> str:
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
 
-def usage(db: Database, ids: list[str]) -> dict[str, Usage]:
-    """What there is at the gates of these jobs, by gate.
+def allowances(db: Database, limits: dict[str, Limit], ids: list[str]) -> dict[str, Allowance]:
+    """How many more jobs may start at the gates of these jobs, if they are still at these gates.
 
     Running jobs are counted from the jobs themselves, so no crash can leave a limit used up.
     """
-    # The subquery keeps PostgreSQL from the index of all executing jobs. While an old snapshot is
-    # open, that has an entry for every job that has run since.
-    others = "moul_job @index(moul_gated) WHERE gate = job.gate AND state = (SELECT '{}')"
-    sql = f"""SELECT gate, (SELECT COUNT(*) FROM {others.format("executing")}),
-        (SELECT 1 FROM {others.format("waiting")} AND queue = job.queue LIMIT 1)
-        FROM (SELECT gate, queue FROM @by_id(moul_job) WHERE id @in_list) AS job"""
-    rows = db.rows(sql, ids) if ids else []
-    return {gate: Usage(running, bool(has_parked)) for gate, running, has_parked in rows}
-
-
-def allowances(
-    db: Database, limits: dict[str, Limit], usages: dict[str, Usage]
-) -> dict[str, Allowance]:
-    """How many more jobs may start at each gate."""
-    rated = {gate: limit for gate, limit in limits.items() if limit.rate}
-    clock = db.clock() if rated else 0
-    windows = _windows(db, rated, clock) if rated else {}
+    clock = db.clock() if any(limit.rate for limit in limits.values()) else time.time()
+    # A recheck cannot be due in less than a microsecond, and a frozen clock never gets there.
+    rows = db.rows(_USAGE, clock + 1e-6, clock + 1e-6, ids) if ids else []
+    usages = {gate: _Usage(*usage) for gate, *usage in rows if gate in limits}
     allowed = {}
-    for gate, limit in limits.items():
-        jobs = limit.running - usages[gate].running if limit.running else limit.starts
-        window = windows.get(gate)
-        if window and limit.starts - window.starts <= jobs:
-            grows_in = min(window.first_ends - clock, limit.period)
-            allowed[gate] = Allowance(limit.starts - window.starts, grows_in)
-        else:
-            allowed[gate] = Allowance(min(jobs, limit.width), None)
+    for gate, usage in usages.items():
+        limit = limits[gate]
+        jobs = limit.running - usage.running if limit.running else limit.starts
+        grows_in = None
+        if limit.rate and usage.starts:
+            _allow_for_a_changed_clock(db, gate, limit, usage.last_ends, clock)
+            if limit.starts - usage.starts <= jobs:
+                jobs = limit.starts - usage.starts
+                grows_in = min(usage.first_ends - clock, limit.period)
+        allowed[gate] = Allowance(min(jobs, limit.width), grows_in, bool(usage.has_parked))
     return allowed
 
 
-def _windows(db: Database, limits: dict[str, Limit], clock: float) -> dict[str, _Window]:
-    sql = """SELECT gate, COUNT(*), MIN(ends), MAX(ends) FROM moul_rate_use @index(moul_rate_window)
-        WHERE gate @in_list AND ends > ? GROUP BY gate"""
-    # A recheck cannot be due in less than a microsecond, and a frozen clock never gets there.
-    rows = db.rows(sql, list(limits), clock + 1e-6)
-    windows = {gate: _Window(*window) for gate, *window in rows}
-    for gate, window in windows.items():
-        period = limits[gate].period
-        # The second lease is for the starts that other nodes have stored since we read the clock.
-        if window.last_ends > clock + 2 * conf.settings().lease + period:
-            # No start is recorded so far ahead, and these would close the gate until then. They
-            # have all happened by now, so one more period is as long as they can count.
-            logger.warning(
-                "The clock has gone back, or a rate's period has been shortened. "
-                "Its recent starts count for one period from now."
-            )
-            _bring_back(db, gate, clock + period)
-    return windows
+def _allow_for_a_changed_clock(
+    db: Database, gate: str, limit: Limit, last_ends: float, clock: float
+) -> None:
+    """Starts that end further ahead than any is recorded would close the gate until then.
 
-
-def _bring_back(db: Database, gate: str, latest: float) -> None:
-    """Rows that another node has locked are left for the next count."""
+    They have all happened by now, so one more period is as long as they can count.
+    """
+    latest = clock + limit.period
+    # The second lease is for the starts that other nodes have stored since we read the clock.
+    if last_ends <= latest + 2 * conf.settings().lease:
+        return
+    logger.warning(
+        "The clock has gone back, or a rate's period has been shortened. "
+        "Its recent starts count for one period from now."
+    )
     sql = "SELECT id FROM moul_rate_use @index(moul_rate_window) WHERE gate = ? AND ends > ?"
+    # Rows that another node has locked are left for the next count.
     ids = db.lock_ids("moul_rate_use", db.column(sql, gate, latest))
     db.update(ids, table="moul_rate_use", ends=latest)
 

@@ -176,28 +176,35 @@ def _keep_in_order(db: Database, claimed: list[Columns]) -> set[str]:
             by_key[_closed(job["unique_key"])].append(job)
 
     blocked = set()
-    newer = {job["id"]: job["superseded_by"] for job in claimed if job["superseded_by"]}
+    overtaken = []
     for key, newest in {_closed(job["unique_key"]): job for job in current}.items():
         older = [job for job in by_key[key] if job["sequence"] < newest["sequence"]]
         if any(job["id"] in busy and job["state"] != "completed" for job in older):
             blocked.add(key)  # Someone has locked an older job, so it cannot be told yet.
         else:
-            older = [job for job in older if job["id"] not in busy]
-            newer |= dict.fromkeys(_supersede(db, older, newest), newest["id"])
+            overtaken += [(job, newest) for job in older if job["id"] not in busy]
+    newer = {job["id"]: job["superseded_by"] for job in claimed if job["superseded_by"]}
+    newer |= _supersede(db, overtaken)
     put_off = {job["id"] for job in current if _closed(job["unique_key"]) in blocked}
     _put_off(db, put_off)
     superseded = newer.keys() & {job["id"] for job in claimed}
     return put_off | _follow(db, {job_id: newer[job_id] for job_id in superseded})
 
 
-def _supersede(db: Database, older: list[Columns], newest: Columns) -> list[str]:
-    """Mark the jobs that could still run, if only by a retry, and return their ids."""
-    db.update([job["id"] for job in older if job["state"] == "completed"], unique_key=None)
-    ids = [job["id"] for job in older if job["state"] != "completed"]
-    db.update(ids, unique_key=_CLOSED, superseded_by=newest["id"])
-    if taken_over := sum(job["state"] not in transitions.FINISHED for job in older):
-        db.update([newest["id"]], merges=(newest["merges"] or 0) + taken_over)
-    return ids
+def _supersede(db: Database, overtaken: list[tuple[Columns, Columns]]) -> dict[str, str]:
+    """Each job comes with the newest of its key.
+
+    Marks those that could still run, if only by a retry, and returns the newest's id for each.
+    """
+    db.update([job["id"] for job, _ in overtaken if job["state"] == "completed"], unique_key=None)
+    newer = {job["id"]: newest["id"] for job, newest in overtaken if job["state"] != "completed"}
+    db.update(newer, unique_key=_CLOSED, superseded_by=newer)
+    merges: dict[str, int] = {}
+    for job, newest in overtaken:
+        if job["state"] not in transitions.FINISHED:
+            merges[newest["id"]] = merges.get(newest["id"], newest["merges"] or 0) + 1
+    db.update(merges, merges=merges)
+    return newer
 
 
 def _put_off(db: Database, ids: set[str]) -> None:

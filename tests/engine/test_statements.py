@@ -7,7 +7,7 @@ import pytest
 from django.db import connection, connections
 from django.test.utils import CaptureQueriesContext
 
-from django_moul import Limit, enqueue_many, pause, resume, worker
+from django_moul import Debounce, Limit, enqueue_many, pause, resume, worker
 from django_moul.models import Job, RateUse, Recheck
 from tests.internals import Cycle, Ending, Outcome, dedicated, record_outcomes, registry
 
@@ -34,6 +34,10 @@ def fair_and_limited(key): ...
 
 @worker(unique=True)
 def unique(key): ...
+
+
+@worker(unique=Debounce(1e-6, key="{key}"))
+def debounced(key): ...
 
 
 @worker
@@ -136,6 +140,7 @@ SCENARIOS = {  # Each with how many jobs of a key it completes.
     "fair": (in_bulk(fair, 2), 2),
     "fair and limited": (in_bulk(fair_and_limited, 2), 2),
     "unique": (in_bulk(unique, 1), 1),
+    "debounced, one at a time": (one_at_a_time(debounced), 3),
     "batched, one at a time": (one_at_a_time(batched), 3),
     "followed": (followed, 2),
     "paused": (paused, 1),

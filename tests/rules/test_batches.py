@@ -144,6 +144,18 @@ def test_a_mixed_backlog_is_sorted_into_full_batches():
     )
 
 
+def test_a_backlog_of_tiny_groups_is_sorted_only_once():
+    index = declare(size=50, wait=1, key="{account}")
+    with freeze_time(timedelta(hours=-2)):
+        enqueue_many(index.prepare(doc, f"account {doc}") for doc in range(100))
+    with freeze_time(timedelta(hours=-1)):
+        assert len(by_hand.claim()) == 1
+    assert column("state")[1:50] == ["waiting"] * 49
+    by_hand.catch_up()
+    assert len(by_hand.claim()) == 1
+    assert column("state")[2:50] == ["available"] * 48
+
+
 def tenant(job):
     return nullcontext()
 

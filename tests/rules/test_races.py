@@ -10,7 +10,7 @@ import pytest
 from django.db import connection, connections
 
 from django_moul import Debounce, Limit, current_job, emit, enqueue_many, pause, resume, worker
-from django_moul.models import Job, Node
+from django_moul.models import Job, Node, RateUse
 from tests import by_hand
 from tests.app.workers import echo
 from tests.by_hand import states
@@ -39,6 +39,10 @@ def triple(key, tenant=0):
 @worker(limit=Limit(rate="40/s"))
 def rated():
     record("rated")
+
+
+@worker(limit=Limit(rate="1/h"))
+def seldom(): ...
 
 
 @worker
@@ -122,6 +126,18 @@ def test_the_jobs_behind_a_frozen_nodes_key_get_through(transactional_db):
         (claimed,) = until(by_hand.claim)
     assert claimed.id == jobs[2].id
     assert states(*jobs) == ["executing", "waiting", "executing"]
+
+
+def test_the_jobs_at_a_frozen_nodes_rate_run_once_it_has_thawed(transactional_db, clock):
+    _, second, _ = seldom.enqueue(), seldom.enqueue(), echo.enqueue()
+    with uncommitted(claiming):
+        until(by_hand.claim)
+        for _ in range(3):
+            clock.tick(1)
+            by_hand.catch_up()
+    RateUse.objects.all().delete()
+    by_hand.catch_up()
+    assert [job.id for job in by_hand.claim()] == [second.id]
 
 
 def test_a_job_that_is_parked_as_the_one_before_it_ends_is_released(transactional_db):
