@@ -107,8 +107,8 @@ def _count_able_to_wait(request: Request, rules: Sequence[Rule], jobs: list[Clai
 
 
 def _mark_executing(request: Request, node: str, jobs: list[Claim]) -> None:
-    gated = defaultdict(list)
-    ungated = defaultdict(list)  # A rule may have taken these from their gates.
+    gated: dict[int, list[str]] = defaultdict(list)
+    ungated: dict[int, list[str]] = defaultdict(list)  # A rule may have just cleared their gates.
     for job in jobs:
         (gated if job.gate else ungated)[job.token].append(job.id)  # Each batch has its own token.
     executing = {

@@ -92,6 +92,7 @@ class LifeCycle(RuleBasedStateMachine):
         self.clock, self.now, self.numbers = clock, 0, count()
         self.jobs, self.claims = {}, []
         self.debouncing = {}  # The jobs that later edits join, by document.
+        self.keys = {}
         self.schedule = None
 
     def teardown(self):
@@ -119,8 +120,11 @@ class LifeCycle(RuleBasedStateMachine):
     @rule(doc=st.integers(0, 1))
     def edit(self, doc):
         number = next(self.numbers)
-        stored = debounced.enqueue(doc, number)
         job = self.debouncing.get(doc)
+        # Each job has a key of its own, since the model has no superseding. test_debounce.py does.
+        if not job:
+            self.keys[doc] = number
+        stored = debounced.enqueue(self.keys[doc], number)
         if not job:
             job = Expected(stored.id, "scheduled", 0, 0, number, 20, deadline=self.now + AT_MOST)
             self.jobs[job.id] = self.debouncing[doc] = job
