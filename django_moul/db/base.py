@@ -21,6 +21,7 @@ from django_moul.db import notify, tokens
 T = TypeVar("T")
 R = TypeVar("R")
 Keys = Sequence[Sequence[str | int]]
+Types = Mapping[str, str]  # Columns' names, and their types as PostgreSQL spells them.
 
 CHUNK = 1000  # Rows that one transaction changes, so that none holds locks for long.
 LANE_ORDER = "scheduled_at, sequence"
@@ -195,6 +196,12 @@ class Database:
                 break
             after = chosen[wanted - 1]
         return heads
+
+    def as_table(self, columns: Types, rows: Sequence[Sequence[Any]]) -> tuple[str, list[Any]]:
+        """A subquery that yields these rows, and its parameters. Pass times through `adapt`."""
+        first = f"SELECT {', '.join(f'? AS {name}' for name in columns)}"
+        other = f" UNION ALL SELECT {', '.join('?' * len(columns))}"
+        return f"({first}{other * (len(rows) - 1)})", [*chain.from_iterable(rows)]
 
     def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
         """Values go as they are, so pass times through `adapt` first."""
@@ -375,6 +382,9 @@ class Database:
     def dedicate(self) -> None:
         """Adjust the settings of one of the engine's connections, before it opens."""
         self.connection.is_dedicated = True
+
+    def tune_session(self) -> None:
+        """Adjust the session of one of the engine's connections, where no pooler may swap it."""
 
     def prepare(self) -> None:
         """Make the database ready for nodes."""

@@ -15,6 +15,7 @@ from django_moul.db.base import (
     Database,
     Keys,
     Lanes,
+    Types,
     chunks,
 )
 from django_moul.timing import timing
@@ -71,6 +72,11 @@ class PostgreSQL(Database):
         rows = {str(key): {column: self.adapt(value)} for key, value in by_id.items()}
         expression = f"(jsonb_populate_record(NULL::{table}, {row})).{column}"
         return expression, [serialization.dumps(rows)]
+
+    def as_table(self, columns: Types, rows: Sequence[Sequence[Any]]) -> tuple[str, list[Any]]:
+        parts = [f"(one->>{at})::{columns[name]} AS {name}" for at, name in enumerate(columns)]
+        sql = f"(SELECT {', '.join(parts)} FROM jsonb_array_elements(?::jsonb) AS one)"
+        return sql, [serialization.dumps(rows)]
 
     def take(self, table: str, columns: str, which: str, *params: Any) -> Sequence[Any]:
         ids = f"ARRAY(SELECT id FROM {table} WHERE {which} @for_delete)"
@@ -154,7 +160,7 @@ class Psycopg3(PostgreSQL):
     """The newer driver adds COPY, LISTEN and prepared statements."""
 
     placeholder = "${}"
-    _examined: object = None  # The driver's connection that `can_listen` last looked at.
+    _examined: object = None  # The driver's connection that `tune_session` last looked at.
     _is_direct = False  # Whether that one reaches the server with no pooler in between.
 
     def driver_cursor(self) -> Any:
@@ -180,7 +186,7 @@ class Psycopg3(PostgreSQL):
                 copy.write_row(row)
         return None
 
-    def can_listen(self) -> bool:
+    def tune_session(self) -> None:
         self.connection.ensure_connection()
         driver = self.connection.connection
         if self._examined is not driver:
@@ -190,6 +196,9 @@ class Psycopg3(PostgreSQL):
                 self.execute(f"SET plan_cache_mode = force_generic_plan; {_engine_settings('SET')}")
                 driver.prepare_threshold = 1  # Django turns preparing off, for fear of poolers.
             self._examined = driver
+
+    def can_listen(self) -> bool:
+        self.tune_session()
         return self._is_direct
 
     def start_transaction(self, settings: str) -> None:

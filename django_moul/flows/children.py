@@ -31,7 +31,6 @@ _FAILED = ["discarded", "deleted"]
 _OPEN = ["pending", *_FAILED]
 # The outcomes of a child that keep its parent waiting, for each value of `when`.
 _UNSETTLED = {"completed": _OPEN, "finished": ["pending"]}
-_WITH_OUTCOME = "moul_dependency @index(moul_upstream_of) WHERE job_id = ? AND outcome @in_list"
 _OF_PARENTS = "moul_dependency @index(moul_upstream_of) WHERE job_id @in_list AND outcome @in_list"
 _OF_CHILD = "(SELECT {} FROM moul_job WHERE moul_job.id = upstream_id)"
 _KEPT = ("worker", "result", "error")
@@ -181,18 +180,29 @@ def _report_progress(
     total = """(SELECT children FROM moul_step
         WHERE job_id = moul_job.id AND name = wait_step AND kind = 'children')"""
     sql = f"SELECT id, progress, {total} FROM @by_id(moul_job) WHERE id @in_list"
+    found = db.rows(sql, list(parents))
+    last = {job_id: serialization.loads(stored or "null") or {} for job_id, stored, _ in found}
+    afresh = [id for id in last if id in recount or last[id].get("message") != parents[id].wait_step]
+    counts = _count_open(db, afresh)
     reports = {}
-    for job_id, stored, children in db.rows(sql, list(parents)):
+    for job_id, _, children in found:
         parent = parents[job_id]
         unsettled = _UNSETTLED[parent.run_when or "completed"]
-        last = serialization.loads(stored or "null") or {}
-        if job_id in recount or last.get("message") != parent.wait_step:
-            (left,) = db.column(f"SELECT COUNT(*) FROM {_WITH_OUTCOME}", job_id, unsettled)
-            done = children - left
+        if job_id in counts:
+            done = children - sum(counts[job_id][outcome] for outcome in unsettled)
         else:
-            done = last["done"] - sum(changes[job_id][outcome] for outcome in unsettled)
+            done = last[job_id]["done"] - sum(changes[job_id][outcome] for outcome in unsettled)
         reports[job_id] = _progress(done, children, parent.wait_step)
     db.update(reports, progress=reports)
+
+
+def _count_open(db: Database, parents: list[str]) -> dict[str, Counter[str]]:
+    """How many children of each parent have each outcome that is open."""
+    counts = {parent: Counter[str]() for parent in parents}
+    sql = f"SELECT job_id, outcome, COUNT(*) FROM {_OF_PARENTS} GROUP BY job_id, outcome"
+    for parent, outcome, count in db.rows(sql, parents, _OPEN) if parents else ():
+        counts[parent][outcome] = count
+    return counts
 
 
 def _progress(done: int, total: int | None, step: str | None) -> str:

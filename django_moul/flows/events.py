@@ -10,7 +10,7 @@ locks a job before it looks for that job's answer.
 
 import hashlib
 from collections.abc import Collection
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from django.db import IntegrityError, transaction
 
@@ -26,6 +26,18 @@ from django_moul.flows.waits import Wait
 
 _OF_JOBS = "moul_subscription @index(moul_subscriptions_of) WHERE job_id @in_list"
 _TO_TOPICS = "moul_subscription @index(moul_subscribers_to) WHERE topic @in_list"
+_OPEN_WAIT = """(SELECT id FROM moul_step WHERE moul_step.job_id = moul_subscription.job_id
+    AND kind = 'event' AND finished_at IS NULL ORDER BY position DESC LIMIT 1)"""
+
+
+class _Found(NamedTuple):
+    """A subscription, with the event and the row of the journal that an answer would join."""
+
+    id: int
+    job_id: str
+    deadline: Any  # As the driver gives it.
+    event_id: int | None = None
+    wait_id: int | None = None
 
 
 def digest(scope: str, text: str) -> str:
@@ -81,9 +93,10 @@ class EventWait(Wait):
         again = {job_id: wait.entry for job_id, wait in by_job.items() if not wait.is_new}
         unsubscribe(db, again)
         # New code may wait for other names, and the admin offers to emit those that are stored.
-        for job_id, row in journal.open_waits(db, again, "event").items():
-            entry = again[job_id]
-            db.update([row], table="moul_step", scope=entry.scope, event_names=entry.event_names)
+        stored = {row: again[id] for id, row in journal.open_waits(db, again, "event").items()}
+        scopes = {row: entry.scope for row, entry in stored.items()}
+        names = {row: entry.event_names for row, entry in stored.items()}
+        db.update(stored, table="moul_step", scope=scopes, event_names=names)
         subscriptions = [each for wait in by_job.values() for each in wait.subscriptions]
         rows = [[db.adapt(value) for value in each] for each in subscriptions]
         db.insert("moul_subscription", Subscription._fields, rows)
@@ -118,30 +131,38 @@ def _answer(db: Database, rows: list[Row]) -> None:
     waiting = {row.id: row for row in rows if (row.state, row.waits_for) == ("waiting", "event")}
     # The time is read before the events, so that one committed by the deadline is seen.
     now = transitions.now()
-    columns = f"job_id, deadline, {inbox.NEXT_EVENT}"
-    found = db.many_rows(columns, _OF_JOBS, list(waiting)) if waiting else []
-    events = inbox.read(db, {event_id for *_, event_id in found if event_id})
+    columns = f"id, job_id, deadline, {inbox.NEXT_EVENT}, {_OPEN_WAIT}"
+    found = _find(db, columns, [row.id for row in rows])
+    live = [each for each in found if each.job_id in waiting]
+    events = inbox.read(db, {each.event_id for each in live if each.event_id})
 
-    timed_out = [job_id for job_id, deadline, _ in found if deadline and db.moment(deadline) <= now]
-    answers: dict[str, dict[str, Any]] = {job_id: {} for job_id in timed_out}
-    offers = [(events[event_id], job_id) for job_id, _, event_id in found if event_id in events]
+    timed_out = [each for each in live if each.deadline and db.moment(each.deadline) <= now]
+    answers: dict[str, dict[str, Any]] = {each.job_id: {} for each in timed_out}
+    offers = [(events[each.event_id], each.job_id) for each in live if each.event_id in events]
     for event, job_id in sorted(offers, reverse=True):  # The oldest is written last.
         answers[job_id] = {"value": event.as_answer, "event_id": event.id}
 
-    open_waits = journal.open_waits(db, answers, "event")
-    journal.answer(db, {row: answers[job_id] for job_id, row in open_waits.items()})
+    answered = [each for each in live if each.job_id in answers]
+    journal.answer(db, {each.wait_id: answers[each.job_id] for each in answered if each.wait_id})
     woken = {"state": "available", "scheduled_at": now}
     transitions.move(db, [(waiting[job_id], woken) for job_id in answers])
     # A job that was cancelled or woken in its wait subscribes again if it comes back to it.
-    unsubscribe(db, [row.id for row in rows if row.id in answers or row.id not in waiting])
+    _delete(db, answered + [each for each in found if each.job_id not in waiting])
 
 
 def unsubscribe(db: Database, ids: Collection[str]) -> None:
     """Only the holder of a job's lock changes its subscriptions, so this never has to wait."""
-    found = db.many_rows("id, job_id, deadline", _OF_JOBS, list(ids)) if ids else []
+    _delete(db, _find(db, "id, job_id, deadline", list(ids)))
+
+
+def _find(db: Database, columns: str, ids: list[str]) -> list[_Found]:
+    return [_Found(*row) for row in db.many_rows(columns, _OF_JOBS, ids)] if ids else []
+
+
+def _delete(db: Database, found: list[_Found]) -> None:
     if found:
-        db.delete("moul_subscription", [subscription for subscription, *_ in found])
-    if deadlines := {job_id: db.moment(at) for _, job_id, at in found if at}:
+        db.delete("moul_subscription", [each.id for each in found])
+    if deadlines := {each.job_id: db.moment(each.deadline) for each in found if each.deadline}:
         which = "kind = 'waiter' AND due_at @in_list AND subject @in_list"
         times = [db.adapt(at) for at in set(deadlines.values())]
         db.take("moul_recheck", "kind", which, times, list(deadlines))

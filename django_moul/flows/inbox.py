@@ -8,16 +8,17 @@ commits late has no number yet, which puts it beyond every cursor.
 """
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 from django_moul import serialization
-from django_moul.db import Database, chunks
+from django_moul.db import Database, chunks, database
 from django_moul.fields import UNNUMBERED
 from django_moul.flows import retention
 from django_moul.flows.journal import Entry
+from django_moul.flows.step_writer import StepWriter
 
 PAGE = 100  # Each look passes the events that this run has taken, so one serves many waits.
 
@@ -30,6 +31,10 @@ _OF_TOPIC = "moul_event @index(moul_events_of) WHERE topic = ?"
 _IN_ORDER = "ORDER BY number, emitted_at, id"
 _UNTAKEN = f"""SELECT emitted_at, id FROM {_OF_TOPIC} AND number > ? AND emitted_at >= ?
     AND {_IS_NOT_TAKEN.format(job="?")} {_IN_ORDER} LIMIT {PAGE}"""
+_LOOK = {"job_id": "text", "topic": "text", "through": "bigint"}
+_NEXT_FOR_LOOK = f"""(SELECT id FROM moul_event @index(moul_events_of)
+    WHERE moul_event.topic = look.topic AND number > look.through
+    AND {_IS_NOT_TAKEN.format(job="look.job_id")} {_IN_ORDER} LIMIT 1)"""
 _TAKEN_FROM = "moul_taken @index(moul_taken_by) WHERE job_id = ? AND topic = ?"
 
 
@@ -68,28 +73,41 @@ def read(db: Database, ids: Collection[int]) -> dict[int, Stored]:
     return {event_id: Stored(db.moment(at), event_id, *rest) for at, event_id, *rest in rows}
 
 
+def _next_events(db: Database, looks: list[tuple[str, dict[str, int]]]) -> list[dict[str, Stored]]:
+    """Each job comes with its cursors by topic. It gets the next event of each that has one."""
+    rows = [(job_id, *cursor) for job_id, cursors in looks for cursor in cursors.items()]
+    given, params = db.as_table(_LOOK, rows)
+    with db.reading():
+        columns = f"look.job_id, look.topic, {_NEXT_FOR_LOOK}"
+        found = db.many_rows(columns, f"{given} AS look", *params)
+        events = read(db, {event_id for *_, event_id in found if event_id})
+    by_job = defaultdict[str, dict[str, Stored]](dict)
+    for job_id, topic, event_id in found:
+        if event_id in events:
+            by_job[job_id][topic] = events[event_id]
+    return [by_job[job_id] for job_id, _ in looks]
+
+
 class Inbox:
     """One attempt's look at its job's events, on the handler's thread."""
 
-    def __init__(self, job_id: str, has_restarted: bool) -> None:
+    def __init__(self, job_id: str, has_restarted: bool, writer: StepWriter | None) -> None:
         self._job_id = job_id
         self._has_restarted = has_restarted
+        self._writer = writer
         self._cursors: dict[str, int] = {}
-        self._pages: dict[str, deque[tuple[datetime, int]]] = {}
+        self._pages: dict[str, deque[tuple[datetime, int]]] = {}  # The times and ids of events.
+        self._read: dict[int, Stored] = {}
 
-    def subscribe(self, db: Database, topic: str, wait: Entry) -> Subscription:
-        """Also reads the topic's next events, for `take`."""
-        assert wait.started_at
-        if topic not in self._cursors:
-            self._cursors[topic] = _cursor(db, self._job_id, topic) if self._has_restarted else 0
-        page = self._pages.get(topic) or self._read_page(db, topic, retention.EPOCH)
-        since = retention.oldest_to_take(db, wait.started_at, page[0][0] if page else None)
-        self._pages[topic] = (
-            page if not page or page[0][0] >= since else self._read_page(db, topic, since)
-        )
-        return Subscription(self._job_id, topic, self._cursors[topic], since, wait.deadline)
+    def subscribe(self, topics: Sequence[str], wait: Entry) -> list[Subscription]:
+        """Also reads each topic's next events, for `take`."""
+        seen = self._look_first([topic for topic in topics if topic not in self._cursors])
+        for topic in topics:
+            if not (topic in seen or self._pages.get(topic)):
+                self._read_page(topic, retention.EPOCH)
+        return [self._subscription(topic, wait) for topic in topics]
 
-    def take(self, db: Database, topics: Sequence[str], wait: Entry) -> Stored | None:
+    def take(self, topics: Sequence[str], wait: Entry) -> Stored | None:
         """The oldest event of these topics that was emitted by the wait's deadline."""
         while pages := [page for topic in topics if (page := self._pages[topic])]:
             page = min(pages, key=lambda page: page[0])
@@ -97,13 +115,43 @@ class Inbox:
             if wait.deadline and at > wait.deadline:
                 return None
             page.popleft()
-            if event := read(db, [event_id]).get(event_id):  # It may have been pruned since.
+            event = self._read.pop(event_id, None) or read(database(), [event_id]).get(event_id)
+            if event:  # It may have been pruned since its page was read.
                 return event
         return None
 
-    def _read_page(self, db: Database, topic: str, since: datetime) -> deque[tuple[datetime, int]]:
+    def _look_first(self, topics: list[str]) -> list[str]:
+        """Most attempts need one event at most, so the first look is shared with other jobs'.
+
+        Returns the topics whose pages it has read, which is none if the writer declines.
+        """
+        cursors = dict.fromkeys(topics, 0)
+        if self._has_restarted:
+            cursors = {topic: _cursor(database(), self._job_id, topic) for topic in topics}
+        self._cursors |= cursors
+        if not (topics and self._writer):
+            return []
+        events = self._writer.share(_next_events, (self._job_id, cursors))
+        if events is None:
+            return []
+        self._pages |= {topic: deque() for topic in topics}
+        for topic, event in events.items():
+            self._pages[topic].append((event.at, event.id))
+            self._read[event.id] = event
+        return topics
+
+    def _subscription(self, topic: str, wait: Entry) -> Subscription:
+        assert wait.started_at
+        page = self._pages[topic]
+        since = retention.oldest_to_take(database(), wait.started_at, page[0][0] if page else None)
+        if page and page[0][0] < since:
+            self._read_page(topic, since)
+        return Subscription(self._job_id, topic, self._cursors[topic], since, wait.deadline)
+
+    def _read_page(self, topic: str, since: datetime) -> None:
+        db = database()
         rows = db.rows(_UNTAKEN, topic, self._cursors[topic], since, self._job_id, self._job_id)
-        return deque((db.moment(at), event_id) for at, event_id in rows)
+        self._pages[topic] = deque((db.moment(at), event_id) for at, event_id in rows)
 
 
 # Across restarts

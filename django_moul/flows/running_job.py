@@ -78,7 +78,7 @@ class RunningJob(PlainJob):
 
     @cached_property
     def _inbox(self) -> Inbox:
-        return Inbox(self.id, has_restarted=self.run_id != self.id)
+        return Inbox(self.id, self.run_id != self.id, self.step_writer)
 
     @property
     def run_id(self) -> str:
@@ -241,15 +241,14 @@ class RunningJob(PlainJob):
         """Take the oldest event of these names that the job has not taken. None means timed out."""
 
         def decide(entry: Entry, is_new: bool) -> Wait | None:
-            db = database()
             wanted = _checked("names", check_names, names)
             entry.scope, entry.event_names = current_scope(), serialization.dumps(wanted)
             if is_new and timeout is not None:
                 entry.deadline = _deadline("timeout", timeout, entry)
             topics = [events.digest(entry.scope, name) for name in wanted]
-            subscriptions = [self._inbox.subscribe(db, topic, entry) for topic in topics]
+            subscriptions = self._inbox.subscribe(topics, entry)
             if is_new:  # A node answers a wait that is stored.
-                if event := self._inbox.take(db, topics, entry):
+                if event := self._inbox.take(topics, entry):
                     entry.value, entry.event_id = event.as_answer, event.id
                     return None
                 if entry.deadline and entry.started_at and entry.deadline <= entry.started_at:

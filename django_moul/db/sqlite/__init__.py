@@ -21,7 +21,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, OperationalError
 
 from django_moul import serialization
-from django_moul.db.base import LONG_CHARACTERS, Database, Keys
+from django_moul.db.base import LONG_CHARACTERS, Database, Keys, Types
 from django_moul.db.sqlite import aliases, driver, write_lock
 from django_moul.db.sqlite.checkpoint import Checkpointer
 from django_moul.fields import STORED_APART
@@ -77,6 +77,10 @@ class SQLite(Database):
         each = "(SELECT value AS given FROM json_each(?))"
         joined = f"{each} CROSS JOIN moul_job ON moul_job.rowid IN ({front}) ORDER BY {order}"
         return self.many_rows(columns, joined, list(keys), depth)
+
+    def as_table(self, columns: Types, rows: Sequence[Sequence[Any]]) -> tuple[str, list[Any]]:
+        parts = [f"json_extract(one.value, '$[{at}]') AS {name}" for at, name in enumerate(columns)]
+        return f"(SELECT {', '.join(parts)} FROM json_each(?) AS one)", [serialization.dumps(rows)]
 
     def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
         if table == "moul_job":
