@@ -143,8 +143,9 @@ class Inbox:
     def _subscription(self, topic: str, wait: Entry) -> Subscription:
         assert wait.started_at
         page = self._pages[topic]
-        since = retention.oldest_to_take(database(), wait.started_at, page[0][0] if page else None)
+        since = retention.usual_oldest(wait.started_at)
         if page and page[0][0] < since:
+            since = retention.oldest_to_take(database(), wait.started_at, page[0][0])
             self._read_page(topic, since)
         return Subscription(self._job_id, topic, self._cursors[topic], since, wait.deadline)
 

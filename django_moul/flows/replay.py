@@ -8,7 +8,7 @@ mend it. A use of steps that could never be replayed is *refused*, which discard
 
 import math
 import threading
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count
@@ -55,7 +55,7 @@ class Replay:
         self._entries: list[Entry] = job.claim.journal or []
 
         # The past. A name may have several entries: its failures, and then its value.
-        self._by_name = defaultdict[str, deque[Entry]](deque)
+        self._by_name: dict[str, list[Entry]] = defaultdict(list)
         self._patches: dict[tuple[str, str], Entry] = {}
         self._last_wait: Entry | None = None
         for entry in self._entries:
@@ -73,7 +73,7 @@ class Replay:
         self.running: set[str] = set()  # The steps that have begun and not ended.
         self._positions = count(self._end_of_past + 1)
         self._used: set[str] = set()
-        self._patch_calls = Counter[str]()
+        self._patch_calls: dict[str, int] = defaultdict(int)
         self._failed: dict[int, Failed] = {}  # By position, whether they are stored or not.
         self._unstored: list[Entry] = []  # Patches and failures, until something depends on them.
         self._lock = threading.Lock()  # Guards that list, since a handler may have threads.
@@ -81,7 +81,7 @@ class Replay:
         self._rolled_back: set[str] = set()
         self._raised_by_steps: list[BaseException] = []
         self._requests: dict[int, Request] = {}  # By the id of the exception.
-        self._seen = deque[tuple[str, str]]()  # Values that the masker has yet to read.
+        self._seen: deque[tuple[str, str]] = deque()  # Values that the masker has yet to read.
 
         # Once any of these is set the attempt ends that way, whatever the handler does next.
         self.suspension: Suspension | None = None
@@ -103,7 +103,7 @@ class Replay:
             self.refuse(f"Two steps are named {name!r}; give each its own name.")
         self._used.add(name)
         stored = self._by_name.get(name)
-        entry = stored.popleft() if stored else None
+        entry = stored.pop(0) if stored else None
         if entry and entry.kind not in (kind, "failure"):
             self.hold(f"{name!r} is stored as {_a(entry.kind)}, and is now {_a(kind)}", name)
         return entry
@@ -216,10 +216,10 @@ class Replay:
 
     def new(self, name: str, kind: Kind, **columns: Any) -> Entry:
         """An entry that follows all others. It is finished now, unless it is a wait."""
-        now: dict[str, Any] = {"started_at" if kind in WAITS else "finished_at": transitions.now()}
+        columns["started_at" if kind in WAITS else "finished_at"] = transitions.now()
         position = next(self._positions)
         self.position = max(self.position, position)
-        return Entry(self.job.id, position, name, kind, **(now | columns))
+        return Entry(self.job.id, position, name, kind, **columns)
 
     def store(self, entry: Entry, along: Along | None = None) -> None:
         """A wait goes on from every failure. Anything else goes with its own earlier tries."""
@@ -266,8 +266,9 @@ class Replay:
 
     def _store(self, entries: list[Entry], along: Along | None) -> None:
         try:
-            with self.own_queries():
-                self.stream.flush()  # No later run would send what came before an entry.
+            if self.stream.has_sent:  # No later run would send what came before an entry.
+                with self.own_queries():
+                    self.stream.flush()
             self._storage.store(entries, along)
         except BaseException:
             self._put_back(entries)
@@ -280,11 +281,11 @@ class Replay:
                 self._keep(entry)
 
     def _note_rollbacks(self) -> None:
-        entries = self._storage.take_rolled_back()
-        self._put_back(entries)
-        names = {entry.name for entry in entries if entry.kind not in ("patch", "failure")}
-        self._used -= names
-        self._rolled_back |= names
+        if entries := self._storage.take_rolled_back():
+            self._put_back(entries)
+            names = {entry.name for entry in entries if entry.kind not in ("patch", "failure")}
+            self._used -= names
+            self._rolled_back |= names
 
     # Ending the attempt
 

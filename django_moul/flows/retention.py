@@ -25,11 +25,16 @@ _OLDEST_PAST_WAIT = (
 )
 
 
+def usual_oldest(started_at: datetime) -> datetime:
+    """Every event from this time on counts for a wait. An older one may count too."""
+    limit = conf.settings().keep_events
+    return max(EPOCH, started_at - (USUAL if limit is None else timedelta(seconds=limit)))
+
+
 def oldest_to_take(db: Database, started_at: datetime, oldest_event: datetime | None) -> datetime:
     """From when events count for a wait. Only one of over 30 days ago costs a query."""
-    limit = conf.settings().keep_events
-    since = max(EPOCH, started_at - (USUAL if limit is None else timedelta(seconds=limit)))
-    if limit is None and oldest_event and oldest_event < since:
+    since = usual_oldest(started_at)
+    if conf.settings().keep_events is None and oldest_event and oldest_event < since:
         return _start_of_waits_since(db, since)
     return since
 

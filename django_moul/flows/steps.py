@@ -2,8 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -36,9 +35,12 @@ class Step:
     def take(self, call: Callable[[], Any]) -> Any:
         entry = self._replay.recall(self._name, self._kind)
         if entry is None:
-            with self._under_way():
+            self._replay.running.add(self._name)
+            try:
                 self._begin()
                 entry = self._finish(call)
+            finally:
+                self._replay.running.discard(self._name)
         return self._replay.answer(entry, self._read)
 
     async def atake(self, call: Callable[[], Any], is_async: bool) -> Any:
@@ -52,9 +54,12 @@ class Step:
         if entry:
             await tasks.in_order(entry.position)
         else:
-            with self._under_way():
+            replay.running.add(self._name)
+            try:
                 await replay.let_others_go_first(self._name)
                 entry = await self._arun(call, is_async)
+            finally:
+                replay.running.discard(self._name)
         if entry.value == journal.LEFT_OUT:
             return await on_thread(replay.answer, entry, self._read)
         return replay.answer(entry, self._read)
@@ -84,8 +89,7 @@ class Step:
     def _run_on_thread(self, call: Callable[[], Any]) -> Entry | Callable[[], Any]:
         """A function that only looks sync, such as a lambda, leaves its work for the event loop."""
         self._begin()
-        with self._noting_failure(), self._running:
-            value = call()
+        value = self._call(call)
         return (lambda: value) if inspect.isawaitable(value) else self._finish(lambda: value)
 
     async def _outcome(self, call: Callable[[], Awaitable[Any]], cancels: int) -> Callable[[], Any]:
@@ -109,11 +113,11 @@ class Step:
         self._replay.go_on(self._name)
 
     def _finish(self, call: Callable[[], Any]) -> Entry:
-        with self._noting_failure():
-            with self._running:
-                value = call()
-            if self._running.was_told_to_stop or self._replay.job.a_thread_was_told_to_stop:
-                raise JobInterrupted(f"Step {self._name!r} was told to stop, and is not stored.")
+        value = self._call(call)
+        if self._running.was_told_to_stop or self._replay.job.a_thread_was_told_to_stop:
+            error = JobInterrupted(f"Step {self._name!r} was told to stop, and is not stored.")
+            self._replay.note_raised(self._name, error)
+            raise error
         try:
             data, types = values.encode(self._codec, value)
         except ValueError as error:
@@ -127,18 +131,10 @@ class Step:
     def _read(self, entry: Entry) -> Any:
         return values.decode(self._codec, entry.value, entry.types)
 
-    @contextmanager
-    def _under_way(self) -> Iterator[None]:
-        self._replay.running.add(self._name)
+    def _call(self, call: Callable[[], Any]) -> Any:
         try:
-            yield
-        finally:
-            self._replay.running.discard(self._name)
-
-    @contextmanager
-    def _noting_failure(self) -> Iterator[None]:
-        try:
-            yield
+            with self._running:
+                return call()
         except BaseException as error:
             self._replay.note_raised(self._name, error)
             raise

@@ -76,8 +76,11 @@ class Storage:
         return [alias for alias in depths if depths[alias] > self._outer_depths.get(alias, 0)]
 
     def store(self, entries: list[Entry], along: Along | None = None) -> None:
-        db = database()
-        aliases = [each for each in self.open_transactions() if connections[each].in_atomic_block]
+        opened = self.open_transactions()
+        if self._writer and not (opened or along) and self._writer.store(self._job.claim, entries):
+            return
+        db = database()  # Only now, since Django takes longer to make a wrapper than we a step.
+        aliases = [alias for alias in opened if connections[alias].in_atomic_block]
         # Two databases cannot commit as one, so the entries wait for the other's commit.
         others = [alias for alias in aliases if alias != db.connection.alias]
         if not others:
@@ -106,12 +109,8 @@ class Storage:
             compat.insert_commit_hook(connection, 0, commit)
 
     def _write(self, db: Database, entries: list[Entry], along: Along | None) -> None:
-        claim = self._job.claim
-        writer = None if along or _depth(db.connection) else self._writer
-        if writer and writer.store(claim, entries):
-            return
         with self.own_queries(), db.transaction():
-            self._job.saw_cancel |= bool(journal.lock_own(db, claim).cancelled)
+            self._job.saw_cancel |= bool(journal.lock_own(db, self._job.claim).cancelled)
             if along:
                 along(db)
             journal.insert(db, entries)

@@ -73,8 +73,8 @@ class Stream:
 
     def __init__(self, job: Claim) -> None:
         self._job = job
-        self._unstored = deque[Chunk | _Retraction]()
-        self._failed_steps = deque[str]()
+        self._unstored: deque[Chunk | _Retraction] = deque()
+        self._failed_steps: deque[str] = deque()
         self.has_sent = False
         self._background: asyncio.Task[None] | None = None
         self._is_flush_queued = False
@@ -96,7 +96,8 @@ class Stream:
 
     def go_on(self) -> None:
         """The handler is starting new work, so what its failed steps sent no longer stands."""
-        self._unstored.extend(map(_Retraction, _take_all(self._failed_steps)))
+        if self._failed_steps:
+            self._unstored.extend(map(_Retraction, _take_all(self._failed_steps)))
 
     def flush(self) -> None:
         self._is_flush_queued = False  # A chunk that is sent from now on may miss this one.
