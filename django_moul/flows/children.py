@@ -182,7 +182,9 @@ def _report_progress(
     sql = f"SELECT id, progress, {total} FROM @by_id(moul_job) WHERE id @in_list"
     found = db.rows(sql, list(parents))
     last = {job_id: serialization.loads(stored or "null") or {} for job_id, stored, _ in found}
-    afresh = [id for id in last if id in recount or last[id].get("message") != parents[id].wait_step]
+    afresh = [
+        id for id in last if id in recount or last[id].get("message") != parents[id].wait_step
+    ]
     counts = _count_open(db, afresh)
     reports = {}
     for job_id, _, children in found:

@@ -14,7 +14,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import partial
-from types import FunctionType, UnionType
+from types import FunctionType, NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 from uuid import UUID
 from weakref import WeakKeyDictionary
@@ -26,6 +26,8 @@ from django_moul.jobs.arguments import result_codec
 from django_moul.serialization import Codec, structure
 
 AS_JSON = '"json"'  # Stands for the types of a value that is just what its JSON says.
+# These annotations read JSON just as it is, or not at all. A float's would also take an integer.
+_READ_AS_JSON = (Any, NoneType, str, int, bool)
 
 # A datetime is also a date, so it comes first.
 _REBUILT = {kind.__name__: kind for kind in (datetime, date, time, timedelta, Decimal, UUID)}
@@ -45,7 +47,7 @@ def codec_of(function: Callable[..., Any]) -> Codec:
 
 def encode(codec: Codec, value: object) -> tuple[str, str]:
     """The JSON and its types. A ValueError finishes a sentence whose subject is the value."""
-    if structure.survey(value) and codec.annotation is Any:
+    if structure.survey(value) and codec.annotation in _READ_AS_JSON:
         return codec.encode(value).decode(), AS_JSON
     rebuild = partial(_rebuild, _types(value))
     data = codec.encode(value, rebuild)
@@ -57,7 +59,7 @@ def encode(codec: Codec, value: object) -> tuple[str, str]:
 def decode(codec: Codec, data: str, types: str | None) -> Any:
     """Raises unless the value comes back as it was stored. Version 0.2.0 stored no types."""
     value = codec.decode(data)
-    if types is None or (types == AS_JSON and codec.annotation is Any):
+    if types is None or (types == AS_JSON and codec.annotation in _READ_AS_JSON):
         return value
     stored = _types(serialization.loads(data)) if types == AS_JSON else serialization.loads(types)
     value = _rebuild(stored, value)
