@@ -26,6 +26,7 @@ from django_moul.serialization import PLAIN, Codec
 PAGE = 500  # Entries held in memory at a time.
 MAX_IN_OUTCOME = 200  # More children, or longer arguments, would hold up other jobs' outcomes.
 MAX_CHARACTERS_IN_OUTCOME = 2**16
+MAX_IN_SHARED_READ = 50  # More children would hold up other jobs' steps.
 
 
 def check_prepared(job: object) -> Prepared:
@@ -179,9 +180,15 @@ class Children(Sequence[Child]):
             self._replay.refuse(f"Async code must read more than {PAGE} children with `async for`.")
         start = index - index % PAGE
         indexes = range(start, start + PAGE)
-        with self._replay.own_queries():
-            endings = children.endings(database(), self._wait.job_id, self._wait.name, indexes)
+        endings = self._endings(indexes)
         return indexes, self._replay.read(self._wait.name, lambda: [*map(self._child, endings)])
+
+    def _endings(self, indexes: range) -> list[Ending]:
+        is_few = self._length <= MAX_IN_SHARED_READ
+        if is_few and (shared := self._replay.share(children.first_endings, self._wait)):
+            return shared
+        with self._replay.own_queries():
+            return children.endings(database(), self._wait.job_id, self._wait.name, indexes)
 
     def _child(self, ending: Ending) -> Child:
         result = ending.result and _decode(self._wait, ending.worker, ending.result)

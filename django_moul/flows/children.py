@@ -9,9 +9,10 @@ updated. An answer must never change, so a row also takes a copy of its child's 
 before anything can change those.
 """
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import datetime
+from operator import itemgetter
 from typing import NamedTuple, Self
 
 from django_moul import serialization
@@ -32,6 +33,8 @@ _OPEN = ["pending", *_FAILED]
 # The outcomes of a child that keep its parent waiting, for each value of `when`.
 _UNSETTLED = {"completed": _OPEN, "finished": ["pending"]}
 _OF_PARENTS = "moul_dependency @index(moul_upstream_of) WHERE job_id @in_list AND outcome @in_list"
+_OF_WAITS = """moul_dependency @index(moul_children_of)
+    WHERE job_id @in_list AND step @in_list AND step IS NOT NULL"""
 _OF_CHILD = "(SELECT {} FROM moul_job WHERE moul_job.id = upstream_id)"
 _KEPT = ("worker", "result", "error")
 _ENDING = "job_id, step, upstream_id, outcome, " + ", ".join(
@@ -79,6 +82,22 @@ def endings(db: Database, parent: str, step: str, indexes: range) -> list[Ending
     sql = f"""SELECT {_ENDING} FROM moul_dependency @index(moul_children_of)
         WHERE job_id = ? AND step = ? AND place >= ? AND place < ? ORDER BY place"""
     return [Ending.of(*row[2:]) for row in db.rows(sql, parent, step, indexes.start, indexes.stop)]
+
+
+def first_endings(db: Database, waits: list[Entry]) -> list[list[Ending] | None]:
+    """The endings of many waits that have few children. One with a long result gets None."""
+    length = f"COALESCE(@length(kept_result), {_OF_CHILD.format('@length(result)')}, 0)"
+    source = f"{_OF_WAITS} AND place < ? AND {length} <= {journal.SHORT}"
+    parents = list({wait.job_id for wait in waits})
+    steps = list({wait.name for wait in waits})
+    most = max(wait.children or 0 for wait in waits)
+    with db.reading():
+        rows = db.many_rows(f"place, {_ENDING}", source, parents, steps, most)
+    found = defaultdict[tuple[str, str], list[Ending]](list)
+    for _, parent, step, *columns in sorted(rows, key=itemgetter(0)):
+        found[parent, step].append(Ending.of(*columns))
+    pages = [(found[wait.job_id, wait.name], wait.children) for wait in waits]
+    return [page if len(page) == count else None for page, count in pages]
 
 
 def keep_endings(db: Database, rows: list[Row]) -> None:
@@ -227,8 +246,7 @@ def answer(db: Database, waits: dict[str, Entry]) -> None:
         wait.value = str(wait.children)
     # An only child's result is put in the journal, so that replaying `run` takes no query.
     if only := {parent: wait.name for parent, wait in settled.items() if wait.children == 1}:
-        source = "moul_dependency @index(moul_children_of) WHERE job_id @in_list AND step @in_list"
-        sql = f"SELECT {_ENDING} FROM {source} AND step IS NOT NULL AND place = 0"
+        sql = f"SELECT {_ENDING} FROM {_OF_WAITS} AND place = 0"
         for parent, step, *columns in db.rows(sql, list(only), list(set(only.values()))):
             if step == only[parent]:
                 child = Ending.of(*columns)

@@ -51,6 +51,7 @@ class Replay:
         self.tasks = tasks
         self.stream = Stream(job.claim)
         self.own_queries = storage.own_queries
+        self.share = storage.share
         self._storage = storage
         self._entries: list[Entry] = job.claim.journal or []
 

@@ -98,19 +98,23 @@ class StepWriter:
             while self._is_possible:
                 more = min(self._requests.qsize(), MAX_CHUNK)
                 chunk += [self._requests.get() for _ in range(more)]
-                for do in {request.do for request in chunk}:
-                    _do_together(db, do, [request for request in chunk if request.do is do])
-                _release(chunk)
+                while chunk:
+                    _do_next_kind(db, chunk)
                 chunk.append(self._requests.get(timeout=IDLE_SECONDS))
         finally:
             with suppress(Error):
                 db.connection.close()
 
 
-def _do_together(db: Database, do: Together[Any, Any], requests: list[_Request]) -> None:
-    results = do(db, [request.work for request in requests])
-    for request, result in zip(requests, results, strict=True):
+def _do_next_kind(db: Database, chunk: list[_Request]) -> None:
+    """Deal with the oldest request and all of its kind, and take them out of the chunk."""
+    do = chunk[0].do
+    alike = [request for request in chunk if request.do is do]
+    results = do(db, [request.work for request in alike])
+    for request, result in zip(alike, results, strict=True):
         request.result = result
+    chunk[:] = [request for request in chunk if request.do is not do]
+    _release(alike)
 
 
 def store_together(db: Database, steps: Steps) -> list[bool]:

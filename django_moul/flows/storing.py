@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, Error, connections
 
@@ -11,9 +11,12 @@ from django_moul.db import Database, database
 from django_moul.exceptions import ClaimLost
 from django_moul.flows import journal
 from django_moul.flows.journal import Entry
-from django_moul.flows.step_writer import StepWriter
+from django_moul.flows.step_writer import StepWriter, Together
 from django_moul.jobs import after_default
 from django_moul.jobs.context import PlainJob
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 # Another write that must commit with the entries. It is made first, with the job locked.
 Along = Callable[[Database], object]
@@ -75,11 +78,18 @@ class Storage:
         depths = transaction_depths()
         return [alias for alias in depths if depths[alias] > self._outer_depths.get(alias, 0)]
 
+    def share(self, read: Together[T, R], work: T) -> R | None:
+        """Have the writer make a read together with other jobs'. None means to make it alone."""
+        # On SQLite the writer may be waiting for the lock that this handler's transaction holds.
+        if self._writer is None or self.open_transactions():
+            return None
+        return self._writer.share(read, work)
+
     def store(self, entries: list[Entry], along: Along | None = None) -> None:
         opened = self.open_transactions()
         if self._writer and not (opened or along) and self._writer.store(self._job.claim, entries):
             return
-        db = database()  # Only now, since Django takes longer to make a wrapper than we a step.
+        db = database()  # This makes the job a wrapper, which costs more than a shared step.
         aliases = [alias for alias in opened if connections[alias].in_atomic_block]
         # Two databases cannot commit as one, so the entries wait for the other's commit.
         others = [alias for alias in aliases if alias != db.connection.alias]

@@ -72,7 +72,8 @@ def patient(number: int):
         job.sleep("nap", 0.01)
         late = job.wait_for("late", f"late:{number % 2}")
         child = job.run("child", echo.prepare(number))
-    return [early.value, late.value, child]
+        pair = job.run_many("pair", [echo.prepare(-1), echo.prepare(number)])
+        return [early.value, late.value, child, *(each.result for each in pair)]
 
 
 def test_a_flow_sends_no_statement_of_its_own_and_gets_its_own_answers(site):
@@ -84,5 +85,17 @@ def test_a_flow_sends_no_statement_of_its_own_and_gets_its_own_answers(site):
     emit("late:0", 0)
     emit("late:1", 1)
     flows = Job.objects.filter(worker=patient.name).order_by("sequence")
-    assert [job.get_result(30) for job in flows] == [[n, n % 2, n] for n in range(30)]
+    assert [job.get_result(30) for job in flows] == [[n, n % 2, n, -1, n] for n in range(30)]
     assert happened("statement") == []
+
+
+@worker(max_attempts=1)
+def reader(length: int):
+    children = current_job().run_many("children", [echo.prepare(""), echo.prepare("x" * length)])
+    return [len(each.result) for each in children]
+
+
+def test_children_with_long_results_are_read_beside_those_with_short_ones(site):
+    flows = [reader.enqueue(length) for length in (1, 100_000)]
+    site.burst()
+    assert [job.get_result(0) for job in flows] == [[0, 1], [0, 100_000]]
