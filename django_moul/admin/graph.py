@@ -163,7 +163,8 @@ def _crowd_box(crowd: Crowd, masker: Masker) -> Box:
             states.append(_counted(count, display.Badge(state, state), filters))
     uncounted = crowd.total - crowd.states.total()
     if uncounted:
-        states.append(_counted(uncounted, display.Badge("not counted", "scheduled"), None))
+        badge = display.Badge("not counted", "scheduled")
+        states.append(_counted(uncounted, badge, {"parent": crowd.parent}))
     return Box(masker.text(crowd.step), f"{display.number(crowd.total)} children", states)
 
 

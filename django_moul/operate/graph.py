@@ -13,7 +13,7 @@ MAX_JOBS = 2_000  # Once so many have been found, the search goes no further.
 MAX_LINKS_AT_ONCE = 900  # At each distance, in each direction.
 MAX_LISTED_CHILDREN = 200  # A wait that has more is a `Crowd`.
 MAX_CROWDS = 4
-MAX_COUNTED_CHILDREN = 100_000  # In all crowds together.
+MAX_COUNTED_CHILDREN = 20_000  # In all crowds together. Each is a row to read at every refresh.
 
 
 class Link(NamedTuple):
