@@ -98,6 +98,7 @@ class Channel(virtual.Channel):
 class Transport(virtual.Transport):
     Channel = Channel
     driver_type = driver_name = "moul"
+    default_connection_params: dict[str, Any] = {}  # Or kombu warns that the URL has no host.
 
     def drain_events(self, connection: Any, timeout: float | None = None) -> None:
         """Every reply is there as soon as its command has been sent."""

@@ -9,7 +9,7 @@ import os
 import re
 import time
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from datetime import datetime
 from fractions import Fraction
@@ -215,7 +215,8 @@ def _run(arguments: Arguments) -> None:
     request = run.request = messages.request(arguments, on_reject=run.reject)
     if not _may_start(request):
         return
-    _build_tracer(request.task)
+    # Within a job every logger takes INFO, and the tracer would then log each task's result.
+    Context().run(_build_tracer, request.task)
     signals.task_received.send(sender=None, request=request)
     _running.set(run)
     try:

@@ -50,6 +50,8 @@ def test_a_worker_from_its_start_to_its_stop(site):
     sent = [event.which for event in happened("signal") if event.which in project.WORKER_SIGNALS]
     assert sorted(sent) == sorted(project.WORKER_SIGNALS)
     assert app.control.ping() == []
+    assert "succeeded" not in worker.output  # That line has the result, and Celery hides it too.
+    assert "No hostname" not in worker.output
 
 
 @pytest.mark.slow
