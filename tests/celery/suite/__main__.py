@@ -1,6 +1,6 @@
 """Run Celery's integration tests on Redis, and then those that pass there on us.
 
-With --quick, run only a sample of the canvas's tests, and only on us.
+With --quick, run only a sample, and only on us.
 """
 
 import sys
@@ -8,12 +8,30 @@ import sys
 from tests.celery.suite.differences import DIFFERENCES
 from tests.celery.suite.running import run
 
-SAMPLED = [f"test_canvas.py::test_{kind}" for kind in ("chain", "group", "chord")]
-# With a worker in another process, these do not pass on Redis either.
-NOT_ON_REDIS = "not allow_error_cb_on_chord_header and not rabbitmq"
+# These are named, so that a new release of Celery cannot bring a slow or flaky case into CI.
+QUICK = [
+    "test_add_chord_to_chord",
+    "test_chain_child_replaced_with_chain_middle",
+    "test_chain_chord_chain_chord",
+    "test_chain_on_error",
+    "test_chord_header_child_replaced_with_chain_last",
+    "test_chord_order",
+    "test_complex_chain",
+    "test_empty_header_chord",
+    "test_error_propagates_to_chord_from_chain",
+    "test_immutable_errback_called_by_chord_from_simple",
+    "test_nested_group_chord_counting",
+    "test_parallel_chords",
+    "test_reapplying_frozen_chord_dispatches_body_again",
+    "test_reject_with",
+    "test_retry_switches",
+    "test_second_order_replace",
+    "test_stamping_example_canvas",
+    "test_task_retried_headers",
+]
 
 if sys.argv[1:] == ["--quick"]:
-    ours = run("moul", SAMPLED, part="0/8", keywords=NOT_ON_REDIS)
+    ours = run("moul", keywords=" or ".join(QUICK))
     wanted = [case for case, outcome in ours.items() if outcome != "skipped"]
 else:
     wanted = [case for case, outcome in run("redis").items() if outcome == "passed"]

@@ -47,8 +47,6 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    part, parts = map(int, os.environ["SUITE_PART"].split("/"))
-    items[:] = items[part::parts]
     for item in items:
         item.add_marker(pytest.mark.timeout(CASE_SECONDS), append=False)
 

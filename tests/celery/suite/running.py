@@ -31,8 +31,8 @@ def download():
     return cache / release
 
 
-def run(worker, cases=FILES, part="0/1", keywords=""):
-    """Each case's outcome with the worker "redis" or "moul". Part "2/5" is every fifth case."""
+def run(worker, cases=FILES, keywords=""):
+    """Each case's outcome with the worker "redis" or "moul"."""
     source = download()
     server = os.environ.get("DATABASE_URL")
     # Even with our worker, some of the tasks note what they do in Redis.
@@ -51,7 +51,6 @@ def run(worker, cases=FILES, part="0/1", keywords=""):
             "REDIS_HOST": HOST,
             "REDIS_PORT": str(redis.port),
             "SUITE_DATABASE": database,
-            "SUITE_PART": part,
             "SUITE_REPORT": str(report),
         }
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--noconftest"]
