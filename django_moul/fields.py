@@ -84,7 +84,7 @@ class _JSONColumn(Col):
 
 
 class _ArgumentsColumn(_JSONColumn):
-    """A job's arguments, wherever they are stored. See `store/databases/sqlite/`."""
+    """A job's arguments, wherever they are stored. See `db/sqlite/`."""
 
     def as_sqlite(self, compiler: Any, connection: BaseDatabaseWrapper) -> Any:
         column, params = self.as_sql(compiler, connection)

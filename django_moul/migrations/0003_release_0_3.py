@@ -3,11 +3,31 @@ from typing import Any
 from django.db import migrations, models
 from django.utils import timezone
 
-import django_moul.fields
 from django_moul.core.failures import cause_of
+from django_moul.fields import AnyTextField, JSONTextField, MomentField, NameField, PartialIndex
 from django_moul.masking import MASK, Masker
 
 JOBS_READ_AT_ONCE = 200  # Each may bring a megabyte of arguments.
+UNNUMBERED = 2**63 - 1
+
+
+def add_fields(model: str, **fields: Any) -> list[migrations.AddField]:
+    return [migrations.AddField(model, name, field) for name, field in fields.items()]
+
+
+def create_table(model: str, table: str, **fields: Any) -> migrations.CreateModel:
+    serial = models.BigAutoField("ID", auto_created=True, primary_key=True, serialize=False)
+    options = {"db_table": table, "default_permissions": (), "base_manager_name": "objects"}
+    return migrations.CreateModel(model, list(({"id": serial} | fields).items()), options)
+
+
+def key_to_job(related_name: str) -> Any:
+    return models.ForeignKey(
+        "django_moul.job", models.CASCADE, related_name, db_index=False, db_constraint=False
+    )
+
+
+# Failures are masked and dated.
 
 
 def mask_causes(apps: Any, schema_editor: Any) -> None:
@@ -30,6 +50,54 @@ def mask_causes(apps: Any, schema_editor: Any) -> None:
                 jobs.filter(pk=job_id).update(cause=cause_of(name, message))
 
 
+DATE_FAILURES = """UPDATE moul_job SET failed_at = COALESCE(discarded_at, attempted_at, inserted_at)
+    WHERE cause IS NOT NULL AND state != 'completed'"""
+
+FAILURES = [
+    migrations.RunPython(mask_causes, migrations.RunPython.noop),
+    migrations.RemoveIndex("job", "moul_failed"),
+    *add_fields(
+        "job", failed_at=MomentField(null=True, help_text="When its last error was recorded.")
+    ),
+    migrations.RunSQL([DATE_FAILURES], []),
+    migrations.AddIndex(
+        "job",
+        PartialIndex(
+            name="moul_failed",
+            only=models.Q(state="discarded")
+            | models.Q(state="retryable")
+            | models.Q(cause__isnull=False),
+            fields=["state", "worker", "cause", "queue", "raised_in", "discarded_at", "failed_at"],
+        ),
+    ),
+    migrations.AlterField(
+        "total", "run_histogram", JSONTextField(null=True, help_text="See `core.totals`.")
+    ),
+]
+
+# The rechecks of events join the others.
+
+JOIN_RECHECKS: list[Any] = [
+    """INSERT INTO moul_recheck (kind, subject, due_at)
+    SELECT kind, subject, due_at FROM moul_event_recheck"""
+]
+PART_RECHECKS: list[Any] = [
+    """INSERT INTO moul_event_recheck (kind, subject, due_at)
+    SELECT kind, subject, due_at FROM moul_recheck WHERE kind IN ('topic', 'waiter')""",
+    "DELETE FROM moul_recheck WHERE kind IN ('topic', 'waiter')",
+]
+
+RECHECKS = [
+    migrations.RunSQL(JOIN_RECHECKS, PART_RECHECKS),
+    migrations.DeleteModel("EventRecheck"),
+    migrations.AddIndex(
+        "recheck", models.Index(name="moul_rechecks_by_kind", fields=["kind", "due_at"])
+    ),
+]
+
+# A schedule's row holds its last tick.
+
+
 def carry_over_ticks(apps: Any, schema_editor: Any) -> None:
     """Give each schedule that only 0.1.0 has run a row that holds its last tick.
 
@@ -49,12 +117,37 @@ def remove_blank_schedules(apps: Any, schema_editor: Any) -> None:
     schedules.using(schema_editor.connection.alias).filter(worker="").delete()
 
 
-# Waits join steps in one journal.
+SCHEDULES = [
+    migrations.RunPython(carry_over_ticks, remove_blank_schedules),
+    migrations.DeleteModel("Tick"),
+    *add_fields(
+        "schedule",
+        tick_job_id=NameField(max_length=64, null=True, help_text="The last job that a tick made."),
+        tick_digest=NameField(max_length=32, null=True, help_text="What that job was asked to do."),
+    ),
+]
 
-NameField = django_moul.fields.NameField
-MomentField = django_moul.fields.MomentField
-AnyTextField = django_moul.fields.AnyTextField
-UNNUMBERED = 2**63 - 1
+# A unique job itself says that others have merged into it.
+
+COUNT_MERGES = """UPDATE moul_job SET merges = (
+        SELECT COUNT(*) FROM moul_dependency WHERE upstream_id = moul_job.id AND is_shared
+    ) WHERE id IN (SELECT upstream_id FROM moul_dependency WHERE is_shared)"""
+MARK_SHARED = """UPDATE moul_dependency SET is_shared = TRUE
+    WHERE step IS NOT NULL AND upstream_id IN (SELECT id FROM moul_job WHERE merges > 0)"""
+
+UNIQUE_JOBS = [
+    *add_fields(
+        "job",
+        merges=models.IntegerField(null=True, help_text="The other enqueues whose work it does."),
+        superseded_by=NameField(
+            max_length=64, null=True, help_text="The newer debounced job that started in its place."
+        ),
+    ),
+    migrations.RunSQL([COUNT_MERGES], [MARK_SHARED]),
+    migrations.RemoveField("dependency", "is_shared"),
+]
+
+# Waits join steps in one journal.
 
 WAIT_COLUMNS = ["kind", "started_at", "deadline", "children", "event_id", "scope", "event_names"]
 LISTED = ", ".join(WAIT_COLUMNS)
@@ -91,51 +184,39 @@ PART_WAITS: list[Any] = [
     WHERE finished_at IS NULL OR kind IN ('failure', 'patch', 'undo', 'cursor')""",
 ]
 
-
-def new_id() -> tuple[str, Any]:
-    field = models.BigAutoField(
-        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-    )
-    return "id", field
-
-
-JOURNAL_FIELDS: dict[str, dict[str, Any]] = {
-    "job": {
-        "run_id": NameField(max_length=64, null=True, help_text="Set by a restart or a rerun.")
-    },
-    "step": {
-        "position": models.BigIntegerField(
+JOURNAL = [
+    *add_fields(
+        "job", run_id=NameField(max_length=64, null=True, help_text="Set by a restart or a rerun.")
+    ),
+    migrations.AddField(
+        "step",
+        "position",
+        models.BigIntegerField(
             default=0, help_text="The order in which the handler got its answers."
         ),
-        "kind": NameField(max_length=8, default="step", db_default="step"),
-        "error": NameField(
+        preserve_default=False,
+    ),
+    *add_fields(
+        "step",
+        kind=NameField(max_length=8, default="step", db_default="step"),
+        error=NameField(
             max_length=255, null=True, help_text="A failure or a failed child, in a line."
         ),
-        "started_at": MomentField(null=True),
-        "deadline": MomentField(null=True),
-        "children": models.IntegerField(null=True, help_text="How many it enqueued."),
-        "run_when": NameField(max_length=9, null=True, help_text="What it needs of its children."),
-        "event_id": models.BigIntegerField(null=True, help_text="The event that it took."),
-        "scope": NameField(max_length=190, null=True),
-        "event_names": django_moul.fields.JSONTextField(null=True),
-        "prepared": AnyTextField(null=True, help_text="An undo's job, until that is dropped."),
-        "types": AnyTextField(null=True, help_text="How its value must be read."),
-    },
-    "dependency": {
-        "kept_worker": NameField(max_length=190, null=True),
-        "kept_error": NameField(max_length=255, null=True),
-        "kept_result": AnyTextField(null=True),
-    },
-    "event": {"number": models.BigIntegerField(default=UNNUMBERED, db_default=UNNUMBERED)},
-    "subscription": {"taken_through": models.BigIntegerField(default=0, db_default=0)},
-}
-INTERNAL = {"abstract": False, "default_permissions": (), "base_manager_name": "objects"}
-
-JOURNAL = [
-    *(
-        migrations.AddField(model, name, field, preserve_default=name != "position")
-        for model, fields in JOURNAL_FIELDS.items()
-        for name, field in fields.items()
+        started_at=MomentField(null=True),
+        deadline=MomentField(null=True),
+        children=models.IntegerField(null=True, help_text="How many it enqueued."),
+        run_when=NameField(max_length=9, null=True, help_text="What it needs of its children."),
+        event_id=models.BigIntegerField(null=True, help_text="The event that it took."),
+        scope=NameField(max_length=190, null=True),
+        event_names=JSONTextField(null=True),
+        prepared=AnyTextField(null=True, help_text="An undo's job, until that is dropped."),
+        types=AnyTextField(null=True, help_text="How its value must be read."),
+    ),
+    *add_fields(
+        "dependency",
+        kept_worker=NameField(max_length=190, null=True),
+        kept_error=NameField(max_length=255, null=True),
+        kept_result=AnyTextField(null=True),
     ),
     migrations.AlterField(
         "job",
@@ -157,7 +238,7 @@ JOURNAL = [
     ),
     migrations.AddIndex(
         "step",
-        django_moul.fields.PartialIndex(
+        PartialIndex(
             name="moul_events_taken",
             only=models.Q(event_id__isnull=False),
             fields=["job", "event_id"],
@@ -165,12 +246,19 @@ JOURNAL = [
     ),
     migrations.AddIndex(
         "step",
-        django_moul.fields.PartialIndex(
+        PartialIndex(
             name="moul_waits_by_start",
             only=models.Q(started_at__isnull=False),
             fields=["started_at"],
         ),
     ),
+]
+
+# Events are kept for the waits that were under way, and remembered across a restart.
+
+EVENTS = [
+    *add_fields("event", number=models.BigIntegerField(default=UNNUMBERED, db_default=UNNUMBERED)),
+    *add_fields("subscription", taken_through=models.BigIntegerField(default=0, db_default=0)),
     migrations.RemoveConstraint("event", "moul_event_once"),
     migrations.AddConstraint(
         "event", models.UniqueConstraint(name="moul_event_once", fields=("unique_key", "topic"))
@@ -179,207 +267,62 @@ JOURNAL = [
     migrations.AddIndex(
         "event", models.Index(name="moul_events_of", fields=["topic", "number", "emitted_at", "id"])
     ),
-    migrations.CreateModel(
-        "PastWait",
-        [new_id(), ("started_at", MomentField()), ("ended_at", MomentField())],
-        INTERNAL | {"db_table": "moul_past_wait"},
-    ),
-    migrations.CreateModel(
+    create_table("PastWait", "moul_past_wait", started_at=MomentField(), ended_at=MomentField()),
+    create_table(
         "Taken",
-        [
-            new_id(),
-            (
-                "job",
-                models.ForeignKey(
-                    "django_moul.job",
-                    models.CASCADE,
-                    related_name="+",
-                    db_index=False,
-                    db_constraint=False,
-                ),
-            ),
-            ("topic", NameField(max_length=32)),
-            ("event_id", models.BigIntegerField(null=True)),
-            ("through", models.BigIntegerField(null=True)),
-        ],
-        INTERNAL | {"db_table": "moul_taken"},
+        "moul_taken",
+        job=key_to_job("+"),
+        topic=NameField(max_length=32),
+        event_id=models.BigIntegerField(null=True),
+        through=models.BigIntegerField(null=True),
     ),
     migrations.AddIndex(
         "taken", models.Index(name="moul_taken_by", fields=["job", "topic", "event_id"])
     ),
 ]
 
+STREAMS = [
+    create_table(
+        "Chunk",
+        "moul_chunk",
+        job=key_to_job("chunks"),
+        number=models.BigIntegerField(),
+        step=NameField(max_length=190, null=True),
+        position=models.IntegerField(),
+        value=AnyTextField(null=True),
+    ),
+    migrations.AddConstraint(
+        "chunk", models.UniqueConstraint(name="moul_chunk_once", fields=("job", "number"))
+    ),
+]
+
+CELERY = [
+    create_table(
+        "CeleryValue",
+        "moul_celery_value",
+        id=NameField(max_length=190, primary_key=True, serialize=False),
+        data=models.BinaryField(),
+        chord=NameField(max_length=190, null=True, help_text="The chord that it is a part of."),
+        expires_at=MomentField(null=True, db_index=True),
+    ),
+    migrations.AddIndex(
+        "celeryvalue",
+        PartialIndex(name="moul_chord_parts", only=models.Q(chord__isnull=False), fields=["chord"]),
+    ),
+]
+
 
 class Migration(migrations.Migration):
-    dependencies = [
-        ("django_moul", "0002_release_0_2"),
-    ]
+    dependencies = [("django_moul", "0002_release_0_2")]
 
     operations = [
-        # This comes first, so that no change of the schema has yet locked the jobs' table.
-        migrations.RunPython(mask_causes, migrations.RunPython.noop),
-        migrations.RunSQL(
-            [
-                """INSERT INTO moul_recheck (kind, subject, due_at)
-                SELECT kind, subject, due_at FROM moul_event_recheck"""
-            ],
-            reverse_sql=[
-                """INSERT INTO moul_event_recheck (kind, subject, due_at)
-                SELECT kind, subject, due_at FROM moul_recheck WHERE kind IN ('topic', 'waiter')""",
-                "DELETE FROM moul_recheck WHERE kind IN ('topic', 'waiter')",
-            ],
-        ),
-        migrations.DeleteModel(name="EventRecheck"),
-        migrations.AddIndex(
-            model_name="recheck",
-            index=models.Index(fields=["kind", "due_at"], name="moul_rechecks_by_kind"),
-        ),
-        migrations.RunPython(carry_over_ticks, remove_blank_schedules),
-        migrations.DeleteModel(name="Tick"),
-        migrations.AddField(
-            model_name="schedule",
-            name="tick_job_id",
-            field=django_moul.fields.NameField(
-                help_text="The last job that a tick made.", max_length=64, null=True
-            ),
-        ),
-        migrations.AddField(
-            model_name="schedule",
-            name="tick_digest",
-            field=django_moul.fields.NameField(
-                help_text="What that job was asked to do.", max_length=32, null=True
-            ),
-        ),
-        migrations.AlterField(
-            model_name="total",
-            name="run_histogram",
-            field=django_moul.fields.JSONTextField(help_text="See `store.totals`.", null=True),
-        ),
-        migrations.AddField(
-            model_name="job",
-            name="merges",
-            field=models.IntegerField(
-                help_text="The other enqueues whose work it does.", null=True
-            ),
-        ),
-        migrations.AddField(
-            model_name="job",
-            name="superseded_by",
-            field=django_moul.fields.NameField(
-                help_text="The newer debounced job that started in its place.",
-                max_length=64,
-                null=True,
-            ),
-        ),
-        migrations.RunSQL(
-            [
-                """UPDATE moul_job SET merges = (
-                    SELECT COUNT(*) FROM moul_dependency
-                    WHERE upstream_id = moul_job.id AND is_shared
-                ) WHERE id IN (SELECT upstream_id FROM moul_dependency WHERE is_shared)"""
-            ],
-            reverse_sql=[
-                """UPDATE moul_dependency SET is_shared = TRUE WHERE step IS NOT NULL
-                AND upstream_id IN (SELECT id FROM moul_job WHERE merges > 0)"""
-            ],
-        ),
-        migrations.RemoveField(model_name="dependency", name="is_shared"),
-        migrations.RemoveIndex(model_name="job", name="moul_failed"),
-        migrations.AddField(
-            model_name="job",
-            name="failed_at",
-            field=django_moul.fields.MomentField(
-                help_text="When its last error was recorded.", null=True
-            ),
-        ),
-        migrations.RunSQL(
-            [
-                """UPDATE moul_job SET failed_at = COALESCE(discarded_at, attempted_at, inserted_at)
-                WHERE cause IS NOT NULL AND state != 'completed'"""
-            ],
-            reverse_sql=[],
-        ),
-        migrations.AddIndex(
-            model_name="job",
-            index=django_moul.fields.PartialIndex(
-                name="moul_failed",
-                only=models.Q(state="discarded")
-                | models.Q(state="retryable")
-                | models.Q(cause__isnull=False),
-                fields=[
-                    "state",
-                    "worker",
-                    "cause",
-                    "queue",
-                    "raised_in",
-                    "discarded_at",
-                    "failed_at",
-                ],
-            ),
-        ),
-        migrations.CreateModel(
-            name="CeleryValue",
-            fields=[
-                (
-                    "id",
-                    django_moul.fields.NameField(max_length=190, primary_key=True, serialize=False),
-                ),
-                ("data", models.BinaryField()),
-                (
-                    "chord",
-                    django_moul.fields.NameField(
-                        help_text="The chord that it is a part of.", max_length=190, null=True
-                    ),
-                ),
-                ("expires_at", django_moul.fields.MomentField(db_index=True, null=True)),
-            ],
-            options={
-                "db_table": "moul_celery_value",
-                "abstract": False,
-                "default_permissions": (),
-                "base_manager_name": "objects",
-                "indexes": [
-                    django_moul.fields.PartialIndex(
-                        fields=["chord"],
-                        name="moul_chord_parts",
-                        only=models.Q(("chord__isnull", False)),
-                    )
-                ],
-            },
-        ),
+        # Masking is slow, so it comes before any change of the schema has locked the jobs' table.
+        *FAILURES,
+        *RECHECKS,
+        *SCHEDULES,
+        *UNIQUE_JOBS,
         *JOURNAL,
-        migrations.CreateModel(
-            name="Chunk",
-            fields=[
-                (
-                    "id",
-                    models.BigAutoField(
-                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-                    ),
-                ),
-                (
-                    "job",
-                    models.ForeignKey(
-                        db_constraint=False,
-                        db_index=False,
-                        on_delete=models.CASCADE,
-                        related_name="chunks",
-                        to="django_moul.job",
-                    ),
-                ),
-                ("number", models.BigIntegerField()),
-                ("step", django_moul.fields.NameField(max_length=190, null=True)),
-                ("position", models.IntegerField()),
-                ("value", django_moul.fields.AnyTextField(null=True)),
-            ],
-            options={
-                "db_table": "moul_chunk",
-                "abstract": False,
-                "default_permissions": (),
-                "base_manager_name": "objects",
-                "constraints": [
-                    models.UniqueConstraint(fields=("job", "number"), name="moul_chunk_once")
-                ],
-            },
-        ),
+        *EVENTS,
+        *STREAMS,
+        *CELERY,
     ]

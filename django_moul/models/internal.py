@@ -234,7 +234,7 @@ class Total(Internal):
     failed = models.BigIntegerField()
     run_seconds = models.FloatField()
     wait_seconds = models.FloatField()
-    run_histogram = JSONTextField(null=True, help_text="See `store.totals`.")
+    run_histogram = JSONTextField(null=True, help_text="See `core.totals`.")
     wait_histogram = JSONTextField(null=True)
 
     class Meta(Internal.Meta):
