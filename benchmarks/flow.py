@@ -33,7 +33,7 @@ from benchmarks.flow_jobs import (
     waiter,
 )
 from django_moul import emit, enqueue_many
-from django_moul.models import EventRecheck, Job, Node, Step
+from django_moul.models import Job, Node, Recheck, Step
 
 PATIENCE = 900
 IDLE_SECONDS = 6
@@ -153,7 +153,7 @@ def waiters(scale: float) -> None:
         with site():
             ids = enqueue_many(waiter.prepare("go") for _ in range(count))
             wait_until(lambda: not Job.objects.filter(state__in=BUSY).exists())
-            wait_until(lambda: not EventRecheck.objects.exists())
+            wait_until(lambda: not Recheck.objects.filter(due_at__lte=timezone.now()).exists())
             before = cpu_seconds()
             began = time.time()
             emit("go")

@@ -68,10 +68,12 @@ def ms(call: Callable[[], object], times: int = 5) -> float:
     return 1000 * statistics.median(seconds[-times:])
 
 
-def fill(rows: int) -> None:
+def fill(rows: int, migration: str | None = None) -> None:
     """Of a whole number of thousands, the newest tenth are due tomorrow, the tenth before them are
-    dead, and the rest are completed."""
+    dead, and the rest are completed. With `migration`, the tables first go back to that one."""
     model = plain.using(queue="big", delay=86400).enqueue()
+    if migration:
+        call_command("migrate", "django_moul", migration, verbosity=0)
     numbers = ", ".join(f"({number})" for number in range(max(1000, rows // 1000)))
     connection.cursor().execute("CREATE TABLE numbers (id integer PRIMARY KEY)")
     connection.cursor().execute(f"INSERT INTO numbers VALUES {numbers}")
@@ -86,7 +88,7 @@ def fill(rows: int) -> None:
     stored = {"at": str(model.inserted_at), "attempt": 1, "node": "a", "exception": "OSError"}
     start = json.dumps([stored | {"traceback": TRACEBACK, "message": MESSAGE}]).removesuffix('"}]')
     errors = (f"'{start}'", number, """'"}]'""")
-    columns = {field.column: f"job.{field.column}" for field in Job._meta.concrete_fields} | {
+    values = {
         "id": joined("'filled_'", f"({number} + 1000000000)"),
         "sequence": f"job.sequence - {rows} + {number}",
         "state": f"""CASE WHEN {is_completed} THEN 'completed'
@@ -101,12 +103,14 @@ def fill(rows: int) -> None:
             """'{"number":'""", number, """',"to":"user'""", number, """'@example.com"}'"""
         ),
     }
+    table = connection.introspection.get_table_description(connection.cursor(), "moul_job")
+    columns = {column.name: values.get(column.name, f"job.{column.name}") for column in table}
     connection.cursor().execute(
         f"""INSERT INTO moul_job ({", ".join(columns)}) SELECT {", ".join(columns.values())}
         FROM moul_job job, numbers thousands, numbers ones
         WHERE ones.id < 1000 AND {number} < {rows} ORDER BY thousands.id, ones.id"""
     )
-    model.delete()
+    connection.cursor().execute("DELETE FROM moul_job WHERE id = %s", [model.id])
     # A server would soon gather statistics by itself.
     tidy = {"postgresql": "VACUUM ANALYZE", "mysql": "ANALYZE TABLE moul_job"}
     if sql := tidy.get(connection.vendor):
