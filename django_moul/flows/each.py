@@ -5,9 +5,9 @@ entry of the kind "cursor", which says how far it has got. A page's writes and t
 commit together, and only if the job is still this attempt's.
 """
 
-import inspect
 import time
 from collections.abc import Callable
+from types import CoroutineType, GeneratorType
 from typing import Any
 
 import msgspec
@@ -131,7 +131,7 @@ class Walk:
 
     def _call(self, row: object) -> None:
         value = self._function(row)
-        if value is not None and inspect.iscoroutine(value):
+        if isinstance(value, CoroutineType | GeneratorType):  # Its body has not run.
             value.close()
             self._replay.refuse(_not_sync(self._name, self._function))
         step = running_step()
@@ -176,7 +176,8 @@ def _pageable(name: str, rows: object) -> QuerySet[Any]:
 
 
 def _not_sync(name: str, function: object) -> InvalidJob:
-    message = (
-        f"{name!r} needs a sync function of one row, as a transaction does, not {function!r:.100}."
+    return InvalidJob(
+        f"{name!r} needs a sync function of one row, which neither awaits nor yields, since it "
+        f"runs in a transaction. It was given {function!r:.100}.",
+        "step",
     )
-    return InvalidJob(message, "step")

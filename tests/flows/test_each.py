@@ -256,6 +256,7 @@ async def avisit(row): ...
         ({"function": None}, "sync function"),
         ({"function": avisit}, "sync function"),
         ({"function": lambda item: item.asave()}, "sync function"),
+        ({"function": lambda item: (yield item.save())}, "sync function"),
         ({"function": lambda item: current_job().sleep("nap", 1)}, "cannot wait"),
         ({"size": 0}, "size must be"),
     ],
