@@ -47,6 +47,7 @@ def running(env: dict[str, str], *command: str) -> Iterator[psutil.Process]:
     finally:
         process.terminate()
         process.wait()
+        until(lambda: not Node.objects.exists())  # Its worker needs the database in order to stop.
 
 
 def open_streams(stack: ExitStack, port: int, count: int) -> None:
