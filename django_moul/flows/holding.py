@@ -32,6 +32,14 @@ class Held(Suspension):
         )
         return cls(from_step, Failure.of(error, "", masker))
 
+    @classmethod
+    def for_lost_attribute(cls, attribute: str | None, step: str, masker: Masker) -> Self:
+        error = FlowHeld(
+            f"The stored failure of step {step!r} has no attribute {attribute!r}, since only those "
+            "that JSON can hold are stored. Change the code so that it does without, and deploy."
+        )
+        return cls(step, Failure.of(error, "", masker))
+
     def put_aside(self, now: datetime) -> Change:
         waiting = {"state": "waiting", "waits_for": "code", "scheduled_at": now}
         return waiting | {

@@ -358,6 +358,17 @@ class Replay:
         parts = [error, *failures.leaves(error)]
         return any(part is self._refusal or self._stored_as(part) for part in parts)
 
+    def hold_for_lost_attribute(self, error: BaseException) -> None:
+        """Hold a flow that read what a stored failure lacks, such as an HTTP error's response.
+
+        Its first run found the attribute, and went on. Retries would end by undoing all of that.
+        """
+        for part in failures.leaves(error):
+            if isinstance(part, AttributeError) and isinstance(part.obj, BaseException):
+                failure = self._stored_as(part.obj)
+                if failure and failure.position <= self._end_of_past:
+                    self.suspend(Held.for_lost_attribute(part.name, failure.name, self.job.masker))
+
     def failure_to_forget(self, error: BaseException) -> Entry | None:
         """The stored failure that the handler means to try again, by raising Retry or Snooze."""
         if self.suspension or self.job.is_stopping:

@@ -428,7 +428,10 @@ class RunningJob(PlainJob):
         fault = self.replay.fault
         if fault and fault is not error:
             raise fault
-        return self.replay.failure_to_forget(error) if error else None
+        if error is None:
+            return None
+        self.replay.hold_for_lost_attribute(error)
+        return self.replay.failure_to_forget(error)
 
     def is_beyond_retry(self, error: BaseException) -> bool:
         """Whether every later attempt would end with this exception too."""

@@ -18,6 +18,7 @@ from tests.app.models import Counter
 from tests.app.workers import echo
 from tests.events import happened, record
 from tests.flows.bodies import ado, aflow, do, effect, effects, go_on, kinds, play
+from tests.flows.scripts import deploy
 
 pytestmark = pytest.mark.django_db
 
@@ -118,6 +119,24 @@ def test_a_stored_failure_is_raised_again_as_it_was(make, look):
     assert play(body).state == "completed"
     first, replayed = seen
     assert first == replayed
+
+
+def test_a_flow_that_reads_what_its_stored_failure_lacks_is_held_and_not_undone():
+    def body(job, is_declined):
+        job.undo("refund", effect.prepare("refund"))
+        try:
+            job.step("card", throw, Declined(4, amount=1))
+        except Declined as error:
+            if is_declined(error):
+                do("invoice")
+        job.sleep("nap", 1)
+
+    job = play(lambda job: body(job, lambda error: error.client))
+    assert (job.waits_for, effects()) == ("code", ["invoice"])
+    assert "step 'card' has no attribute 'client'" in job.error
+    deploy(job, lambda job: body(job, lambda error: error.amount))
+    job.retry()
+    assert (go_on(job).state, effects()) == ("completed", ["invoice"])
 
 
 def provision(error):
