@@ -183,7 +183,7 @@ class _Lanes:
         A lane that cannot use its share leaves it to the others.
         """
         # No lane can beat one that holds nothing, and with many keys there are enough of those.
-        busy = list(+self.held)
+        busy = set(+self.held)
         heads = self._heads(Lanes(start, PLAIN_LANE, busy), count)
         if len(heads) < count:
             heads += self._heads(Lanes("", start, busy), count - len(heads))
