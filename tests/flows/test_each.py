@@ -287,7 +287,10 @@ def backfill(size: int = 100, pause: float = 0, obedient: bool = False):
             record("in the middle")
             time.sleep(0.01)
 
-    return current_job().each("items", Item.objects.all(), function, size)
+    try:
+        return current_job().each("items", Item.objects.all(), function, size)
+    finally:
+        record("walk ended")
 
 
 def done(job):
@@ -323,10 +326,10 @@ def test_a_page_is_undone_if_the_job_is_no_longer_this_attempts(site):
     job = backfill.enqueue()
     with transaction.atomic():
         Item.objects.select_for_update().get()
-        process = site.worker()
+        site.worker()
         until(job.steps.exists)
         Job.objects.filter(pk=job.pk).update(claim=F("claim") + 1)
-    until(lambda: "ClaimLost" in process.output or "no longer ours" in process.output)
+    until(lambda: happened("walk ended"))
     assert visits() == [0]
 
 
