@@ -12,6 +12,7 @@ _PATHS = [
     "django_moul.patches",
     "django_moul.timing",
     "django_moul.urls",
+    "django_moul.validation",
     "django_moul.backend.framework.InvalidTask",
     "django_moul.backend.framework.TaskResultDoesNotExist",
     "django_moul.backend.framework.base",
@@ -22,6 +23,7 @@ _PATHS = [
     "django_moul.engine.attempt.executor.execute",
     "django_moul.engine.attempt.job_logging",
     "django_moul.engine.cycle.Cycle",
+    "django_moul.engine.features",
     "django_moul.engine.node.crowding",
     "django_moul.engine.node.poller",
     "django_moul.engine.node.crowding.Crowding",
@@ -81,6 +83,7 @@ _PATHS = [
 _BY_NAME = {path.rpartition(".")[2]: path for path in _PATHS}
 _BY_NAME["schedule_actions"] = "django_moul.schedules.actions"
 _BY_NAME["watch_views"] = "django_moul.watch.views"
+_BY_NAME["DECORATOR_OPTIONS"] = "django_moul.jobs.worker._DECLARATION"
 _BY_NAME["pruning"] = "django_moul.operate.prune"
 
 

@@ -16,11 +16,13 @@ from django.core import mail
 from django_moul import emit
 from django_moul.models import Job
 from django_moul.testing import drain
+from tests import internals
 from tests.internals import periodic, registry
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 GUIDES = ROOT / "docs/guides"
+CONTRIBUTING = ROOT / "CONTRIBUTING.md"  # Its examples need changes to the package.
 
 
 def examples(page, language="python"):
@@ -64,7 +66,9 @@ def run_examples(page, db, monkeypatch):
 
 
 @pytest.mark.on("sqlite")
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=name_of)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page != CONTRIBUTING], ids=name_of
+)
 def test_the_examples_run(page, db, monkeypatch):
     run_examples(page, db, monkeypatch)
 
@@ -190,3 +194,9 @@ class TestRecipes:
         run(GUIDES / "workflows.md", project)
         assert drain() == 3
         assert project.album.get_result() == ["small-a.jpg", "small-b.jpg"]
+
+    def test_a_contributor_can_add_a_rule(self, project, db, clock, monkeypatch):
+        monkeypatch.setitem(internals.DECORATOR_OPTIONS, "heavy", internals.validation.flag)
+        run(CONTRIBUTING, project)
+        monkeypatch.setattr(internals.features, "RULES", [project.Load, *internals.features.RULES])
+        project.test_a_heavy_job_waits_for_the_load_to_fall(db, clock, monkeypatch)
