@@ -42,7 +42,7 @@ class Target:
         return bool(self._measured(self.ours, results))
 
     def judge(self, results: Results) -> Verdict | None:
-        """None if a side of the comparison was not measured."""
+        """None if a side of the comparison was not measured, or ended no job."""
         rows = {}
         for side in filter(None, (self.ours, self.theirs)):
             measured = self._measured(side, results)
@@ -51,6 +51,8 @@ class Target:
             best = (min if self.is_upper_bound else max)(measured, key=measured.__getitem__)
             rows[best] = measured[best]
         ours, *theirs = rows.values()
+        if theirs == [0]:
+            return None
         value = ours / theirs[0] if theirs else ours
         is_met = value <= self.bound if self.is_upper_bound else value >= self.bound
         return Verdict(value, is_met, rows)

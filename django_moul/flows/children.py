@@ -201,9 +201,7 @@ def _report_progress(
     sql = f"SELECT id, progress, {total} FROM @by_id(moul_job) WHERE id @in_list"
     found = db.rows(sql, list(parents))
     last = {job_id: serialization.loads(stored or "null") or {} for job_id, stored, _ in found}
-    afresh = [
-        id for id in last if id in recount or last[id].get("message") != parents[id].wait_step
-    ]
+    afresh = [id for id in last if id in recount or last[id].get("step") != parents[id].wait_step]
     counts = _count_open(db, afresh)
     reports = {}
     for job_id, _, children in found:
@@ -227,7 +225,8 @@ def _count_open(db: Database, parents: list[str]) -> dict[str, Counter[str]]:
 
 
 def _progress(done: int, total: int | None, step: str | None) -> str:
-    return serialization.dumps({"done": done, "total": total, "message": step})
+    """Watchers see the message, so it is not the step's name, which may hold an argument."""
+    return serialization.dumps({"done": done, "total": total, "message": "", "step": step})
 
 
 def answer(db: Database, waits: dict[str, Entry]) -> None:

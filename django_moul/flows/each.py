@@ -65,7 +65,7 @@ class Walk:
                     self._save(db, position, cursor)
                 del keys[:passed]
                 db.yield_write_lock()
-        self._job.progress(cursor.done, cursor.done, self._name)
+        self._job.progress(cursor.done, cursor.done)
         return cursor.done
 
     def _resume(self, db: Database) -> tuple[int, Cursor] | None:
@@ -149,7 +149,7 @@ class Walk:
             journal.count_attempts_afresh(db, job.claim)
         # The node must not store this. At a strict isolation level, its write to the job's row
         # would fail whichever page was under way.
-        job.progress(cursor.done, max(cursor.done, cursor.total), self._name)
+        job.progress(cursor.done, max(cursor.done, cursor.total))
         job.stored_progress = job.reported
         db.update([job.id], progress=job.progress_json)
 

@@ -89,7 +89,7 @@ def _update(reader: Reader, job: _Job, page: _Page, values: dict[int, Any]) -> U
     update = {
         "state": job.state,
         "cancelled": bool(job.is_cancelled),
-        "progress": serialization.loads(job.progress or "null"),
+        "progress": _progress(job),
         "reset": not job.knows(reader.cursor),
         "chunks": [values[number] for number in numbers if number in values],
         "cursor": page.through,
@@ -99,6 +99,11 @@ def _update(reader: Reader, job: _Job, page: _Page, values: dict[int, Any]) -> U
     if reader.link.shows_result and job.state == "completed" and not has_more:
         update["result"] = serialization.loads(job.result or "null")
     return update
+
+
+def _progress(job: _Job) -> dict[str, Any] | None:
+    stored = serialization.loads(job.progress or "null")
+    return stored and {key: stored[key] for key in ("done", "total", "message")}
 
 
 def is_news(update: Update, previous: Update) -> bool:

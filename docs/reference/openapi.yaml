@@ -535,6 +535,7 @@ components:
             done: {type: [number, "null"]}
             total: {type: [number, "null"]}
             message: {type: string}
+            step: {type: string, description: The wait whose children are counted.}
         attempt: {type: integer}
         max_attempts: {type: integer}
         priority: {type: integer}

@@ -143,7 +143,7 @@ def test_a_parents_progress_counts_its_children(db):
     parts = [echo.using(delay=seconds).prepare() for seconds in (0, 10, 20)]
     job = start(lambda job: len(job.run_many("parts", parts)))
     for done in (1, 2, 3):
-        assert fresh(job).progress == {"done": done, "total": 3, "message": "parts"}
+        assert fresh(job).progress == {"done": done, "total": 3, "message": "", "step": "parts"}
         drain(advance=10)
 
 

@@ -59,7 +59,7 @@ def test_it_visits_in_the_order_of_keys_up_to_the_highest_at_its_start(db):
     job = ended(start(lambda job: job.each("items", Item.objects, function, size=3)))
     assert seen == keys  # The model's own ordering is the reverse.
     assert job.result == 7
-    assert job.progress == {"done": 7, "total": 7, "message": "items"}
+    assert job.progress == {"done": 7, "total": 7, "message": ""}
 
 
 def test_an_async_handler_can_walk(db):
@@ -126,7 +126,7 @@ def test_attempts_count_afresh_after_each_page_and_a_bad_row_still_ends_the_job(
 
     job = ended(start(lambda job: job.each("a", Item.objects, function, size=1), max_attempts=2))
     assert (job.state, visits()) == ("discarded", [1, 1, 1, 1, 0, 0])
-    assert job.progress == {"done": 4, "total": 6, "message": "a"}
+    assert job.progress == {"done": 4, "total": 6, "message": ""}
     Item.objects.filter(pk=keys[4]).delete()
     job.retry()
     assert (ended(job).result, visits()) == (5, [1] * 5)

@@ -84,7 +84,7 @@ def children_waited_for_again(node, numbers):
     look_again(parent_of_two)
     go_round(node, 3)
     progress = [job.progress for job in Job.objects.filter(worker=parent_of_two.name)]
-    assert progress == [{"done": 1, "total": 2, "message": "children"}] * len(numbers)
+    assert progress == [{"done": 1, "total": 2, "message": "", "step": "children"}] * len(numbers)
 
 
 @pytest.mark.parametrize(

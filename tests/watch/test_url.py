@@ -56,6 +56,16 @@ def test_it_shows_no_argument_or_error(client):
     assert "Oolong" not in response.text and "customer" not in response.text
 
 
+def test_it_shows_no_name_of_a_step(client):
+    @worker
+    def invite(name):
+        current_job().run(f"mail {name}", echo.using(queue="unserved").prepare())
+
+    url = invite.enqueue("Oolong").watch_url()
+    drain(queues=["default"])
+    assert client.get(url).json()["progress"] == {"done": 0, "total": 1, "message": ""}
+
+
 def test_a_post_cancels_only_if_signed_for_that_and_needs_no_login(settings):
     settings.MIDDLEWARE = [
         *settings.MIDDLEWARE,
