@@ -37,6 +37,8 @@ _NEXT_FOR_LOOK = f"""(SELECT id FROM moul_event @index(moul_events_of)
     AND {_IS_NOT_TAKEN.format(job="look.job_id")} {_IN_ORDER} LIMIT 1)"""
 _TAKEN_FROM = "moul_taken @index(moul_taken_by) WHERE job_id = ? AND topic = ?"
 
+Page = deque[tuple[datetime, int]]  # The times and ids of events.
+
 
 class Subscription(NamedTuple):
     """A row of `moul_subscription`."""
@@ -88,6 +90,16 @@ def _next_events(db: Database, looks: list[tuple[str, dict[str, int]]]) -> list[
     return [by_job[job_id] for job_id, _ in looks]
 
 
+def _read_page(db: Database, topic: str, cursor: int, since: datetime, job_id: str) -> Page:
+    rows = db.rows(_UNTAKEN, topic, cursor, since, job_id, job_id)
+    return deque((db.moment(at), event_id) for at, event_id in rows)
+
+
+def _read_pages(db: Database, wanted: list[tuple[str, int, datetime, str]]) -> list[Page]:
+    with db.reading():
+        return [_read_page(db, *each) for each in wanted]
+
+
 class Inbox:
     """One attempt's look at its job's events, on the handler's thread."""
 
@@ -96,7 +108,7 @@ class Inbox:
         self._has_restarted = has_restarted
         self._writer = writer
         self._cursors: dict[str, int] = {}
-        self._pages: dict[str, deque[tuple[datetime, int]]] = {}  # The times and ids of events.
+        self._pages: dict[str, Page] = {}
         self._read: dict[int, Stored] = {}
 
     def subscribe(self, topics: Sequence[str], wait: Entry) -> list[Subscription]:
@@ -150,9 +162,10 @@ class Inbox:
         return Subscription(self._job_id, topic, self._cursors[topic], since, wait.deadline)
 
     def _read_page(self, topic: str, since: datetime) -> None:
-        db = database()
-        rows = db.rows(_UNTAKEN, topic, self._cursors[topic], since, self._job_id, self._job_id)
-        self._pages[topic] = deque((db.moment(at), event_id) for at, event_id in rows)
+        """The writer is asked first: a handler's connection might sort all the topic's events."""
+        wanted = (topic, self._cursors[topic], since, self._job_id)
+        page = self._writer.share(_read_pages, wanted) if self._writer else None
+        self._pages[topic] = _read_page(database(), *wanted) if page is None else page
 
 
 # Across restarts
