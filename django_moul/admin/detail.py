@@ -102,6 +102,8 @@ def _timeline(job: Job, entries: list[Entry], masker: Masker) -> list[dict[str, 
                 job.attempted_at and job.attempted_at.timestamp() < at.timestamp()
             )
             text = "Stopped" if has_run else "Did not run"
+        elif error["exception"].endswith(".FlowHeld"):
+            text = f"Held on {error['node']}"
         events.append(_event(text, at, tone, error))
     if job.attempted_at and job.state in ("executing", "completed"):
         text = f"Attempt {job.attempt} started on {job.attempted_by}"

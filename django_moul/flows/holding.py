@@ -26,9 +26,10 @@ class Held(Suspension):
     @classmethod
     def because(cls, why: str, from_step: str, masker: Masker) -> Self:
         error = FlowHeld(
-            f"The code has changed: {why}. Put the change under job.patched() or take it back, and "
-            f"deploy. Or retry with from_step={from_step!r}, to forget that entry and all later "
-            "ones. If no code has changed, a branch was decided outside a step."
+            f"The code has changed: {why}. Put the change under job.patched(), or take it back.\n"
+            f"Or retry with from_step={from_step!r}, which forgets that entry and all later ones, "
+            "and then runs every step that has no entry. A renamed step has its effect again.\n"
+            "If no code has changed, a branch was decided outside a step."
         )
         return cls(from_step, Failure.of(error, "", masker))
 

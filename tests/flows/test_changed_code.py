@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 from django.utils import timezone
 
-from django_moul import ChildFailed, InvalidJob, emit, worker
+from django_moul import ChildFailed, InvalidJob, current_job, emit, worker
 from django_moul.models import Job
 from django_moul.testing import drain
 from tests import by_hand
@@ -18,6 +18,7 @@ from tests.app.workers import echo
 from tests.flows.bodies import ado, aflow, do, effect, effects, go_on, kinds, play
 from tests.flows.scripts import deploy
 from tests.internals import stats
+from tests.test_docs import ROOT, examples
 
 pytestmark = pytest.mark.django_db
 
@@ -301,3 +302,24 @@ def test_enqueue_happens_once_and_makes_no_child():
     drain()
     assert Job.objects.get(state="scheduled").id == job.progress["message"]
     assert kinds(job)[0] == ("enqueue", "mail")
+
+
+def test_a_patch_can_be_removed_from_under_a_job_that_started_with_it():
+    job = play(lambda job: billing(job, receipts=lambda: job.patched("receipts")))
+    deploy(job, lambda job: billing(job, receipts=lambda: True))
+    assert not is_held(go_on(job, MONTH))
+    assert effects() == ["charge 0", "receipt 0", "charge 1", "receipt 1"]
+
+
+@pytest.mark.parametrize("first_name", ["reserve", "hold stock"])
+def test_the_manuals_mend_for_a_forgotten_rename_serves_both_names(first_name):
+    recipe = {"current_job": current_job}
+    exec(examples(ROOT / "docs/guides/changing-flows.md")[-1], recipe)
+
+    def body(job, name):
+        do(name)
+        job.sleep("nap", MONTH)
+
+    job = play(lambda job: body(job, first_name))
+    deploy(job, lambda job: body(job, recipe["stored_name"]("reserve", "hold stock")))
+    assert (go_on(job, MONTH).state, effects()) == ("completed", [first_name])
