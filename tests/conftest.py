@@ -15,6 +15,7 @@ hypothesis_settings.load_profile("seeded")
 
 # A shell's background job ignores Ctrl-C, and so would the servers that tests stop with it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, workers would ignore this too.
 
 
 def pytest_collection_modifyitems(items):
