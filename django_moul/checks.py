@@ -162,7 +162,7 @@ def check_server(databases: Any = None, **kwargs: Any) -> list[checks.CheckMessa
     """This needs a connection, so Django runs it only for `migrate` and `check --database`."""
     if alias() in (databases or ()) and connections[alias()].vendor == "mysql":
         try:
-            database().prepare()
+            database().check_server()
         except ImproperlyConfigured as error:
             return [checks.Error(str(error), id="django_moul.E004")]
     return []

@@ -386,6 +386,9 @@ class Database:
     def tune_session(self) -> None:
         """Adjust the session of one of the engine's connections, where no pooler may swap it."""
 
+    def check_server(self) -> None:
+        """Refuse a server that cannot hold jobs. This runs before `migrate` has made any table."""
+
     def prepare(self) -> None:
         """Make the database ready for nodes."""
 

@@ -99,11 +99,14 @@ class MySQL(Database):
         self.execute(f"INSERT INTO moul_lock (id) VALUES {rows} ON DUPLICATE KEY UPDATE id = id")
         return True
 
-    def prepare(self) -> None:
+    def check_server(self) -> None:
         if not self.connection.features.has_select_for_update_skip_locked:
             raise ImproperlyConfigured(
                 "Jobs need SKIP LOCKED, which this server lacks. Use MariaDB 10.6+ or MySQL 8+."
             )
+
+    def prepare(self) -> None:
+        self.check_server()
         self._add_lock_rows()  # Now, since nodes would have to wait for whichever added them.
 
     def dedicate(self) -> None:

@@ -142,7 +142,7 @@ def _cron(given: Any) -> str:
         raise ValueError(f"must be at most {MAX_CRON_LENGTH} characters")
     expression = NICKNAMES.get(expression.lower(), expression)
     # To cronsim `sun` is 0, so sat-sun would run backwards. Only sun-sun must not end at 7.
-    expression = re.sub(r"(?i)\b(sun|0+)-sun\b", "0-0", expression)
+    expression = re.sub(r"(?i)\b(sun|0+)-sun\b(/0*[1-9]\d*)?", "0", expression)
     expression = re.sub(r"(?i)-sun\b", "-7", expression)
     try:
         next(CronSim(expression, datetime(2000, 1, 1)))

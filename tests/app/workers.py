@@ -3,7 +3,6 @@
 import asyncio
 import time
 
-import testproject.shop.workers  # noqa: F401
 from django_moul import current_job, worker
 from tests.app.models import Item, Ticket
 from tests.events import happened, record

@@ -35,7 +35,10 @@ def test_a_worker_from_its_start_to_its_stop(site):
 
     held = project.hold.delay("first")
     until(lambda: happened("holding"))
-    (active,) = app.control.inspect([name]).active()[name]
+    # A tick may be claimed ahead for a moment, and is then listed too.
+    (active,) = [
+        task for task in app.control.inspect([name]).active()[name] if task["args"] != ["tick"]
+    ]
     assert (active["id"], active["args"]) == (held.id, ["first"])
     held.revoke(terminate=True)
     assert isinstance(outcome(held), TaskRevokedError)

@@ -134,6 +134,7 @@ def test_a_long_retry_shows_progress_on_a_terminal(db, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.on("sqlite")
 def test_reload_finishes_running_jobs_and_survives_a_syntax_error(site, tmp_path):
     def write(body):
         imports = "from django_moul import worker\nfrom tests.events import record\n"

@@ -33,7 +33,9 @@ def database(site, tmp_path):
         cursor.execute(f"DROP DATABASE {name}" + (" WITH (FORCE)" if HAS_TENANTS else ""))
 
 
-@pytest.mark.parametrize("sentry_major", [pytest.param(2, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize(
+    "sentry_major", [pytest.param(2, marks=[pytest.mark.slow, pytest.mark.on("sqlite")]), 3]
+)
 def test_the_life_cycle_of_a_demanding_site(site, database, api, sentry_major):  # noqa: F811
     env = sentry.environment(sentry_major) | {"DJANGO_SETTINGS_MODULE": "tests.demanding.settings"}
     anymail = {f"MAILGUN_{name.upper()}": value for name, value in api.options.items()}

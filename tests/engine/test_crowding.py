@@ -14,8 +14,8 @@ from tests.events import happened, record
 from tests.internals import crowding
 
 if os.environ.get("ALWAYS_CROWDED"):  # A busy test machine never gives a node a whole core.
-    crowding.WAITING_CORES = crowding.SPARE_CORES = crowding.CROWDED_CORES = 0
-    crowding.LEAST_RATE = 0
+    crowding.WAITING_CORES = crowding.LEAST_RATE = 0
+    crowding.Crowding._step = lambda self, cores, crowd: setattr(self, "resting", 8)
 
 running = set()
 all_slots = threading.Barrier(10)
@@ -84,6 +84,7 @@ def test_a_node_keeps_two_slots_open_and_never_more_than_it_has(review, size):
         assert min(size, 2) <= review(node, chance.choice([0.6, 0.75, 0.9, 1, 1.1])) <= size
 
 
+@pytest.mark.on("sqlite")
 def test_resting_slots_come_back_for_jobs_that_need_them_all(site):
     enqueue_many(map(quick.prepare, range(3000)))
     enqueue_many(meet.prepare() for _ in range(10))

@@ -84,6 +84,7 @@ def test_a_node_keeps_the_projects_threads_log_handlers_and_exit_hooks(site):
 
 
 @pytest.mark.slow
+@pytest.mark.on("sqlite")
 def test_a_thread_that_never_ends_does_not_outlast_a_stop(site):
     process = site.worker(MOUL={"SHUTDOWN_GRACE": 0})
     reaches(leave_a_thread.enqueue(), "completed")

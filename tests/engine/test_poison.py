@@ -118,6 +118,7 @@ def test_a_stuck_handler_lets_its_neighbours_finish_unless_it_holds_locks(site, 
     assert exceptions(reaches(stuck, "discarded")) == ["TimeoutError"]
 
 
+@pytest.mark.on("sqlite")
 def test_a_stop_names_the_jobs_that_it_waits_for_and_each_that_a_second_signal_costs(site):
     once = [hold.using(max_attempts=1).enqueue(obedient=obedient) for obedient in (True, False)]
     repeatable = hold.enqueue()

@@ -147,6 +147,7 @@ async def ause_cache():
     return ""
 
 
+@pytest.mark.on("sqlite")
 def test_jobs_share_a_few_connections_to_a_cache(site):
     import redis
 

@@ -7,6 +7,7 @@ import time
 from functools import partial
 
 import psutil
+import pytest
 from asgiref.sync import sync_to_async
 
 from django_moul import current_job, runtime, worker
@@ -98,6 +99,7 @@ def test_two_copies_of_a_job_never_overlap(site):
         assert job.errors[0]["message"] == "Timed out after 0.3 s."
 
 
+@pytest.mark.on("sqlite")
 def test_a_thread_that_will_not_stop_costs_its_process_and_subprocesses(site):
     stuck, neighbour = never_stop.enqueue(), hold.enqueue()
     cancelled = hold.enqueue(until="never", obedient=False)

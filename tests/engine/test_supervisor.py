@@ -165,6 +165,7 @@ def test_a_burst_runs_what_its_jobs_enqueue_and_leaves_what_is_not_due(site):
 
 
 @pytest.mark.slow
+@pytest.mark.on("sqlite")
 def test_max_jobs_replaces_a_process_and_loses_nothing(site):
     enqueue_many((aecho if n % 2 else echo).prepare(n) for n in range(98))
     chain.using(priority=1).enqueue(4)

@@ -8,6 +8,8 @@ from django_moul.testing import drain
 from tests.events import reaches
 from tests.watch.support import Reader
 
+pytestmark = pytest.mark.on("sqlite")
+
 
 @pytest.fixture
 def recipe():

@@ -4,6 +4,7 @@ import shutil
 import signal
 
 import pytest
+from django.db import connections
 
 from django_moul.models import Job
 from testproject.shop.models import Product
@@ -29,6 +30,7 @@ def page(request, site, tmp_path, monkeypatch):
         page.start_server = lambda: serve(site, request.param, port, **settings)
         page.server = page.start_server()
         yield page
+        connections.close_all()  # Under Playwright's loop, this thread has connections of its own.
     assert not errors
 
 
