@@ -145,7 +145,7 @@ def test_reload_finishes_running_jobs_and_survives_a_syntax_error(site, tmp_path
     process = site.worker(
         "--reload",
         env={"PYTHONPATH": str(tmp_path)},
-        INSTALLED_APPS=["django_moul", "edited"],
+        INSTALLED_APPS=["django_moul", "tests.app", "edited"],
     )
     job = reaches(hold.enqueue(obedient=False), "executing")
     write("record('broken'")
@@ -172,7 +172,10 @@ def test_reload_starts_the_next_worker_while_a_job_that_cannot_be_repeated_ends(
     code.touch()
     env = without_posix(tmp_path) if system == "Windows" else {"PYTHONPATH": str(tmp_path)}
     process = site.worker(
-        "--reload", env=env, INSTALLED_APPS=["django_moul", "edited"], MOUL={"SHUTDOWN_GRACE": 0}
+        "--reload",
+        env=env,
+        INSTALLED_APPS=["django_moul", "tests.app", "edited"],
+        MOUL={"SHUTDOWN_GRACE": 0},
     )
     spared, lost = (hold.using(max_attempts=1).enqueue(until=word) for word in ("go", "never"))
     until(lambda: len(happened("holding")) == 2)
