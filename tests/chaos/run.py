@@ -21,13 +21,14 @@ from tests.processes import Site
 from tests.servers import Proxy
 
 ROUND = 2000  # Jobs to a fault, in a run long enough for every kind of fault.
+MOST_ROUNDS = 100  # Each waits seconds for its fault to heal, so a longer run has larger ones.
 PATIENCE = 60  # Seconds without a job finishing before the rest count as lost.
 
 
 def run(jobs, seed, server, folder):
     random = Random(seed)
     kinds = [kind for kind in KINDS if server or not kind.needs_server]
-    rounds = max(len(kinds), jobs // ROUND)
+    rounds = max(len(kinds), min(jobs // ROUND, MOST_ROUNDS))
     plan = [kind for _ in range(rounds) for kind in random.sample(kinds, len(kinds))][:rounds]
     call_command("migrate", run_syncdb=True, verbosity=0)
     _refuse_some_outcomes()
@@ -47,7 +48,7 @@ def run(jobs, seed, server, folder):
                 healing.pop(host).result()
             node = host.node()
             # Or the faults would all be over while most of the jobs were still to run.
-            _await_at_most(ROUND // 2, Job.objects.filter(state="available"))
+            _await_at_most(max(ROUND, jobs // rounds) // 2, Job.objects.filter(state="available"))
             added = _enqueue(len(range(number, jobs, rounds)), random.random())
             graph |= added
             _await_work(host, folder / "events", random.uniform(0, 0.1))
