@@ -74,11 +74,13 @@ def _refuse_some_outcomes():
 
 
 def _enqueue(count, seed):
+    featured = min(count, ROUND) // 10  # These are dear, and one fault can reach only so many.
+
     def attempt():
         # A frozen process may hold SQLite's write lock for longer than we wait for it.
         with suppress(OperationalError), transaction.atomic():
-            features.enqueue(count // 10, Random(seed))
-            return load.enqueue(count - count // 10, Random(seed))
+            features.enqueue(featured, Random(seed))
+            return load.enqueue(count - featured, Random(seed))
 
     return until(attempt, PATIENCE)
 
