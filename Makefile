@@ -5,6 +5,8 @@ BENCH_VENV ?= .venv-bench
 TESTS ?= not browser and not slow
 # Test files, or other arguments for pytest.
 ONLY ?=
+# How many more tries a failed test gets. Each is listed in the summary.
+RERUNS ?= 0
 # See `python -m benchmarks --help`, as in BENCH_OPTIONS="--case orm-insert --db sqlite".
 BENCH_OPTIONS ?=
 # The django.tasks peers need Django 6, and so Python 3.12.
@@ -21,7 +23,8 @@ BIN = $(VENV)/bin
 INSTALL = $(if $(UV),$(UV) pip install --python $(BIN)/python,$(BIN)/python -m pip install) -q
 HAS = $(VENV)/.has
 # Many tests wait for a process, so more of them run at once than there are cores.
-PYTEST = $(BIN)/pytest -n 4 --dist worksteal -m "$(TESTS)" $(ONLY)
+TRIES = --reruns $(RERUNS) -rfER
+PYTEST = $(BIN)/pytest -n 4 --dist worksteal $(TRIES) -m "$(TESTS)" $(ONLY)
 DRIVER = $(if $(filter postgres%,$(DATABASE_URL)),$(HAS)-postgres) \
 	$(if $(filter mysql%,$(DATABASE_URL)),$(HAS)-mysql)
 with_server = $(if $(DATABASE_URL),,$(BIN)/python -m tests.servers $(1) --)
@@ -40,8 +43,8 @@ test-mysql: $(HAS)-test $(HAS)-mysql
 	$(call with_server,mariadb) $(PYTEST)
 
 test-browser: $(HAS)-test $(HAS)-browser $(HAS)-postgres
-	env -u DATABASE_URL $(BIN)/pytest -n 2 -m browser $(ONLY)
-	$(call with_server,postgres) $(BIN)/pytest -n 2 -m browser $(ONLY)
+	env -u DATABASE_URL $(BIN)/pytest -n 2 $(TRIES) -m browser $(ONLY)
+	$(call with_server,postgres) $(BIN)/pytest -n 2 $(TRIES) -m browser $(ONLY)
 
 # Celery's own integration tests. CELERY_OPTIONS=--quick runs a sample.
 test-celery: $(HAS)-test $(DRIVER)

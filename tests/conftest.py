@@ -25,6 +25,10 @@ def pytest_collection_modifyitems(items):
         for item in items
         if all(connection.vendor in mark.args for mark in item.iter_markers("on"))
     ]
+    for item in items:
+        # One failure of these shows a fault, even if the next run passes.
+        if item.get_closest_marker("oracle") or item.path.stem in ("test_chaos", "test_races"):
+            item.add_marker(pytest.mark.flaky(reruns=0))
 
 
 @pytest.fixture(autouse=True)
