@@ -56,7 +56,7 @@ class ReadOnlyAdmin(ModelAdmin):
 
     def get_urls(self) -> list[URLPattern]:
         urls = self.pages()
-        # Under ATOMIC_REQUESTS, a bulk action's batches would be one transaction, and a second
+        # Under ATOMIC_REQUESTS, a bulk action's chunks would be one transaction, and a second
         # click could not see that the first had begun.
         for url in urls:
             for alias in connections:

@@ -188,10 +188,10 @@ def _logged_runs(job: Job, masker: Masker) -> list[Run]:
 
 def _latest_lines(lines: list[LogLine]) -> list[LogLine]:
     characters = 0
-    for place in reversed(range(len(lines))):
-        characters += len(lines[place].message)
+    for index in reversed(range(len(lines))):
+        characters += len(lines[index].message)
         if characters > MAX_LOG_CHARACTERS:
-            return lines[place + 1 :]
+            return lines[index + 1 :]
     return lines
 
 

@@ -29,8 +29,8 @@ def pretty(value: Any) -> str:
     """Indented JSON. Each member is cut short by itself, so that a long one hides no other."""
     if not isinstance(value, dict) or not value:
         return _cut(_json(value, indent=2))
-    room = max(MAX_SUMMARY_CHARACTERS, MAX_TEXT_CHARACTERS // len(value))
-    members = [f"{_json(key)}: {_cut(_json(item, indent=2), room)}" for key, item in value.items()]
+    limit = max(MAX_SUMMARY_CHARACTERS, MAX_TEXT_CHARACTERS // len(value))
+    members = [f"{_json(key)}: {_cut(_json(item, indent=2), limit)}" for key, item in value.items()]
     body = ",\n".join(members).replace("\n", "\n  ")
     return _cut(f"{{\n  {body}\n}}", 5 * MAX_TEXT_CHARACTERS)
 
@@ -116,9 +116,9 @@ def _json(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, indent=indent, ensure_ascii=False)
 
 
-def _cut(text: str, room: int = MAX_TEXT_CHARACTERS) -> str:
-    excess = len(text) - room
-    return f"{text[:room]} … [{number(excess)} characters cut]" if excess > 0 else text
+def _cut(text: str, limit: int = MAX_TEXT_CHARACTERS) -> str:
+    excess = len(text) - limit
+    return f"{text[:limit]} … [{number(excess)} characters cut]" if excess > 0 else text
 
 
 def _start(text: str) -> str:

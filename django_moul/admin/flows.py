@@ -141,9 +141,9 @@ class EmitForm(forms.Form):
         return value
 
     def emit(self) -> Report:
-        place = self.cleaned_data["event"]
-        name = self._wait.event_names[place]
+        index = self.cleaned_data["event"]
+        name = self._wait.event_names[index]
         # The id is the wait's, so that two operators who answer alike at once store one event.
         if emit_in(self._wait.scope, name, self.cleaned_data["value"], id=f"admin:{self.key}"):
-            return True, f"Emitted {self._shown_names[place]}."
+            return True, f"Emitted {self._shown_names[index]}."
         return False, "Nothing was emitted: someone has answered this wait already."

@@ -87,10 +87,10 @@ class JobList:
 
     def __init__(self, given: dict[str, str], before: str | None) -> None:
         query = Query.parse(given)
-        place = validation.clean({"before": before}, {"before": Position.parse}, "parameter")
-        self.is_first = not place
+        checked = validation.clean({"before": before}, {"before": Position.parse}, "parameter")
+        self.is_first = not checked
         found = browse.find(
-            query.filters, query.search, place.get("before"), wanted=PER_PAGE, count_to=COUNT_TO
+            query.filters, query.search, checked.get("before"), wanted=PER_PAGE, count_to=COUNT_TO
         )
         shown = masked.summaries([match.id for match in found.matches[:PER_PAGE]])
         self.result_list = [summary.job for summary in shown]

@@ -73,7 +73,7 @@ def _field(values: set[int], possible: int) -> str:
 
 
 def _is_on_its_weekday(when: Any) -> bool:
-    """By the day of the tick, which has passed if the job was held up."""
+    """Check the weekdays that `_cron` left out, against the tick: its job may run a day late."""
     if type(when) is not crontab:
         return True
     enqueued = Job.objects.get(pk=current_job().id).inserted_at.astimezone(when.tz)

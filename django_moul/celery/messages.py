@@ -76,8 +76,8 @@ def _labels(message: Raw, args: Sequence[Any], kwargs: Mapping[str, Any]) -> lis
     """A name for each positional argument: its parameter's, or else one such as "*2"."""
     known = parameters(app.get().tasks.get(message["headers"]["task"]))
     names = dict(enumerate(each.name for each in known if each.kind is not each.KEYWORD_ONLY))
-    free = {place: name for place, name in names.items() if name not in kwargs}
-    return [free.get(place, f"*{place}") for place in range(len(args))]
+    free = {index: name for index, name in names.items() if name not in kwargs}
+    return [free.get(index, f"*{index}") for index in range(len(args))]
 
 
 def _seal(message: Raw) -> Arguments:

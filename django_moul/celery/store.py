@@ -96,7 +96,7 @@ def parts(chord: str) -> list[bytes]:
 
 
 def delete_parts(chord: str) -> None:
-    # MySQL might scan for them, and lock the parts of other chords on its way.
+    # Delete by id, or MySQL might scan for the parts and lock those of other chords on its way.
     ids = CeleryValue.objects.filter(chord=fit(chord)).values_list("id", flat=True)
     for some in chunks(ids):
         delete(some)

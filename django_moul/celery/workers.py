@@ -94,7 +94,7 @@ def _worker_for(name: str) -> Worker[..., Any]:
 
 
 def _refuse_options(name: str) -> None:
-    """The others would be overruled by the task's message, or would not cover all of it."""
+    """An option outside OPTIONS would be overruled by the task's message, or not cover it all."""
     if others := conf.parse().options_for(worker_name(name)).keys() - set(OPTIONS):
         raise ImproperlyConfigured(
             f"{name} is a Celery task, so MOUL['WORKERS'] cannot set its {min(others)}. "

@@ -171,7 +171,7 @@ def cause_of(name: str, message: str) -> str:
     if name in _NAMES_A_MEMBER:
         # Here 'address1' is a name in the code, and a bare 404 is a key and no status.
         parts = _QUOTED_NAME.split(GAP if text.isdigit() else text)
-        text = "".join(part if place % 2 else _generalise(part) for place, part in enumerate(parts))
+        text = "".join(part if index % 2 else _generalise(part) for index, part in enumerate(parts))
     else:
         text = _generalise(text)
     line = f"{name}: {text}" if text else name

@@ -98,7 +98,7 @@ def move(db: Database, moves: Iterable[tuple[Row, Change]], failed: Collection[s
     moves = list(moves)
     if not moves:
         return
-    recheck(db, "discarded", [row.id for row, change in moves if _needs_follower(row, change)])
+    recheck(db, "discarded", [row.id for row, change in moves if _runs_on_discard(row, change)])
     _record_failures(db, moves)
     _erase_secrets(db, moves)
     _write_moves(db, moves)
@@ -109,7 +109,7 @@ def move(db: Database, moves: Iterable[tuple[Row, Change]], failed: Collection[s
     announce(db, signals.job_discarded, [row.id for row, state in moved if state == "discarded"])
 
 
-def _needs_follower(row: Row, change: Change) -> bool:
+def _runs_on_discard(row: Row, change: Change) -> bool:
     is_discarded = row.has_on_discard and change.get("state") == "discarded"
     return is_discarded and change["failure"].exception != _BY_ITS_HANDLER
 

@@ -31,7 +31,7 @@ class MySQL(Database):
     # MariaDB lets a row's writer read its index entries without locking them. Another node's claim
     # may then lock one, and ours would have to wait for that.
     can_claim_changed_jobs = False
-    # For a longer list it trusts its statistics, in which one key, NULL, fills the table.
+    # For a longer list MySQL trusts its statistics, in which one key, NULL, fills the table.
     keys_per_lookup = 150
 
     def adapt(self, value: Any) -> Any:
@@ -40,7 +40,7 @@ class MySQL(Database):
     def distinct(
         self, column: str, source: str, *params: Any, after: str = "", most: int = EVERY_VALUE
     ) -> list[Any]:
-        # Its optimiser would scan the whole index for the portable form, so we take the steps.
+        # MySQL would scan the whole index for the portable form, so we take the steps.
         # A caller that sets `most` expects many values, and one step can then pass several.
         stride = 1 if most == EVERY_VALUE else STRIDE_ROWS
         step = f"SELECT {column} FROM {source} AND {column} > ? ORDER BY {column} LIMIT {stride}"
@@ -61,19 +61,19 @@ class MySQL(Database):
         return self.rows(" UNION ALL ".join([front] * len(keys)), *given)
 
     def update_where(self, table: str, column: str, value: Any, where: str, *params: Any) -> None:
-        # By id, since a search would wait for the neighbouring rows that others are adding.
+        # Update by id, since a search would wait for the neighbouring rows that others are adding.
         ids = self.column(f"SELECT id FROM {table} WHERE {where}", *params)
         self.update(ids, table=table, **{column: value})
 
     def delete(self, table: str, ids: list[Any]) -> None:
-        # Given a list it scans a small table, whatever the hint, and waits for others' rows.
+        # Given a list, MySQL scans a small table, whatever the hint, and waits for others' rows.
         for some in chunks(ids):
             given = " UNION ALL ".join(["SELECT ? AS wanted"] * len(some))
             joined = f"({given}) AS given STRAIGHT_JOIN @by_id({table}) ON id = wanted"
             self.execute(f"DELETE {table} FROM {joined}", *some)
 
     def keep(self, ids: list[str]) -> list[str]:
-        # Only completed jobs, since the weakest lock here would also hold up a node.
+        # Only completed jobs are locked, since MySQL's weakest lock would also hold up a node.
         rows = self.rows("SELECT id, state FROM @by_id(moul_job) WHERE id @in_list", ids)
         completed = [job_id for job_id, state in rows if state == "completed"]
         sql = "SELECT id FROM @by_id(moul_job) WHERE id @in_list LOCK IN SHARE MODE"
@@ -92,7 +92,7 @@ class MySQL(Database):
         return [row - FIRST_LOCK_ROW for row in ids]
 
     def _add_lock_rows(self) -> bool:
-        """Add and lock them all, if they are not there. A migration's would not outlast a flush."""
+        """Add and lock the rows if they are missing. Ones from a migration would go in a flush."""
         if self.rows("SELECT 1 FROM moul_lock WHERE id = ?", FIRST_LOCK_ROW):
             return False
         rows = ", ".join(f"({FIRST_LOCK_ROW + number})" for number in range(KEY_LOCKS))

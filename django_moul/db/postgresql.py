@@ -25,7 +25,7 @@ ROWS_PER_INSERT = 100
 
 
 class PostgreSQL(Database):
-    """All that psycopg2 gets."""
+    """What works with both drivers. psycopg2 uses this class as it is."""
 
     spellings = {
         "by_id": "{}",

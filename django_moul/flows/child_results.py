@@ -52,7 +52,7 @@ def start(replay: Replay, wait: Entry, jobs: Iterable[Prepared]) -> ChildrenWait
 
 
 def _fit_in_outcome(jobs: list[Prepared]) -> bool:
-    """Whether a node can store them with no refusal, no merge and none of the project's code."""
+    """Whether a node can store these jobs with no refusal, merge or call of the project's code."""
     return not jobs or (
         len(jobs) <= MAX_IN_OUTCOME
         and sum(len(job.args) for job in jobs) <= MAX_CHARACTERS_IN_OUTCOME

@@ -118,7 +118,7 @@ class Walk:
         return passed
 
     def _lock(self, keys: list[Any]) -> None:
-        """This is a query apart, as databases refuse to lock with an outer join or an aggregate."""
+        """Lock in a separate query, as databases refuse to with an outer join or an aggregate."""
         db = database()
         if db.has_one_writer:
             return

@@ -20,7 +20,7 @@ from django_moul.flows import retention
 from django_moul.flows.journal import Entry
 from django_moul.flows.step_writer import StepWriter
 
-PAGE = 100  # Each look passes the events that this run has taken, so one serves many waits.
+PAGE = 100  # A query must step over all the events that this run has taken, so it reads ahead.
 
 _IS_NOT_TAKEN = """(SELECT 1 FROM moul_step @index(moul_events_taken)
         WHERE moul_step.job_id = {job} AND moul_step.event_id = moul_event.id LIMIT 1) IS NULL

@@ -148,7 +148,7 @@ class RunningJob(PlainJob):
         size: int = DEFAULT_SIZE,
     ) -> int:
         """As `each`, for async code. The function is still sync: it runs in a transaction."""
-        return await self._in_turn(self.each, name, queryset, function, size)
+        return await self._as_async_step(self.each, name, queryset, function, size)
 
     def enqueue(self, name: str, job: Prepared) -> str:
         """Enqueue a job exactly once, and return its id. It is not a child, and is not awaited."""
@@ -181,13 +181,13 @@ class RunningJob(PlainJob):
 
     async def aenqueue(self, name: str, job: Prepared) -> str:
         """As `enqueue`, for async code."""
-        return await self._in_turn(self.enqueue, name, job)
+        return await self._as_async_step(self.enqueue, name, job)
 
     async def aundo(self, name: str, job: Prepared) -> None:
         """As `undo`, for async code."""
-        await self._in_turn(self.undo, name, job)
+        await self._as_async_step(self.undo, name, job)
 
-    async def _in_turn(self, method: Callable[..., T], name: str, *args: Any) -> T:
+    async def _as_async_step(self, method: Callable[..., T], name: str, *args: Any) -> T:
         """Call a sync method, which is to be a step among those of the handler's other tasks."""
         self.replay.tasks.enter()
         if not self.replay.has_entry(name):

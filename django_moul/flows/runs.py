@@ -92,6 +92,6 @@ class Tail:
 
 
 def _delete(db: Database, table: str, source: str, *params: object) -> None:
-    """By id, since on MySQL any other way may wait for rows that are not ours."""
+    """Delete by id, since on MySQL any other way may wait for rows that are not ours."""
     for rows in chunks(db.many_rows("id", f"{table} {source}", *params)):
         db.delete(table, [row for (row,) in rows])

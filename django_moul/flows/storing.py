@@ -110,7 +110,7 @@ class Storage:
         return entries
 
     def _watch(self, connection: Any, entries: list[Entry]) -> None:
-        """Ours goes first, since Django also drops the hooks that follow one that raises."""
+        """Our commit hook goes first, since Django drops the hooks that follow one that raises."""
         commit = _Commit(connection, entries)
         self._commits.append(commit)
         if self._outer_depths.get(connection.alias):  # The hooks so far are a test's own.

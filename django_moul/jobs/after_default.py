@@ -45,12 +45,12 @@ def defer(action: Callable[[], object]) -> None:
     errors for a `_Report`, which follows the last of them.
     """
     default = connections[DEFAULT_DB_ALIAS]
-    reports = ((place, hook) for place, hook in enumerate(_hooks()) if isinstance(hook, _Report))
-    place, report = next(reports, (0, None))
+    reports = ((index, hook) for index, hook in enumerate(_hooks()) if isinstance(hook, _Report))
+    index, report = next(reports, (0, None))
     if report is None:
         report = _Report()
-        compat.insert_commit_hook(default, place, report)
-    compat.insert_commit_hook(default, place, _Write(action, report))
+        compat.insert_commit_hook(default, index, report)
+    compat.insert_commit_hook(default, index, _Write(action, report))
 
 
 def _hooks() -> list[Callable[[], object]]:

@@ -269,7 +269,7 @@ class _CallAsMade(Arguments):
             raise InvalidJob(f"{self.worker} cannot take a keyword named {self.rest!r}.", "args")
         labels = self._choose_labels(args, kwargs)
         rest = {}
-        extra = [place for place, label in enumerate(labels) if label.startswith("*")]
+        extra = [index for index, label in enumerate(labels) if label.startswith("*")]
         if self.rest and extra and extra[0] + len(extra) == len(args):
             # The function's own `*args` are stored as one list, as they are without a decorator.
             labels = labels[: extra[0]]
@@ -280,7 +280,7 @@ class _CallAsMade(Arguments):
         """Parameters whose annotations fit, allowing for any that a wrapper puts first."""
         own = [name for name in self._outermost.positional if name not in kwargs]
         free = [name for name in self._labels if name not in kwargs and name not in own]
-        extra = [f"*{place}" for place in range(len(args))]
+        extra = [f"*{index}" for index in range(len(args))]
         missing = len(own) + len(self.required.intersection(free)) - len(args)
         for skipped in (max(missing, 0), *range(len(free) + 1)):
             labels = [*own, *free[skipped:], *extra][: len(args)]
@@ -288,9 +288,9 @@ class _CallAsMade(Arguments):
                 return labels
         # The wrapper converts some value, or it cannot be stored and `encode` will say why.
         labels = [*own, *free[max(missing, 0) :], *extra][: len(args)]
-        for place, value in enumerate(args):
-            if not self._fits(labels[place], value) and self._fits(f"#{place}", value):
-                labels[place] = f"#{place}"
+        for index, value in enumerate(args):
+            if not self._fits(labels[index], value) and self._fits(f"#{index}", value):
+                labels[index] = f"#{index}"
         return labels
 
     def _fits(self, label: str, value: object) -> bool:

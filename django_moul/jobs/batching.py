@@ -37,7 +37,7 @@ class BatchItem(msgspec.Struct, frozen=True):
     """One of the jobs that a batch handler is given, with its `args` by parameter name."""
 
     id: str
-    args: dict[str, Any]  # By parameter name, with defaults filled in.
+    args: dict[str, Any]  # Defaults are filled in.
     attempt: int
 
 

@@ -110,7 +110,7 @@ class Chunk:
     """New jobs that are written together. They have their ids before they are stored."""
 
     def __init__(self, db: Database, jobs: list[Prepared], ahead: dict[object, int]) -> None:
-        """`ahead` counts, over the chunks of one call, the jobs in line at each gate."""
+        """`ahead` counts, over the chunks of one call, the jobs so far at each gate."""
         self.db = db
         self.rows: list[dict[str, Any]] = []
         self.given_ids: list[str] = []  # The ids that the caller chose, which may be taken.
@@ -136,7 +136,7 @@ class Chunk:
                 row["unique_key"] = job.unique_key
                 self.has_unique = True
             elif job.gate and row["state"] == "available":
-                row |= {"gate": job.gate, "state": _state_in_line(job, ahead)}
+                row |= {"gate": job.gate, "state": _state_at_gate(job, ahead)}
             self.rows.append(row)
 
     @property
@@ -241,12 +241,12 @@ def _insert(db: Database, rows: list[dict[str, Any]]) -> None:
         db.insert("moul_job", tuple(blank), filled)
 
 
-def _state_in_line(job: Prepared, ahead: dict[object, int]) -> str:
+def _state_at_gate(job: Prepared, ahead: dict[object, int]) -> str:
     """Once enough jobs are ahead of it to fill its gate, no node need look at it yet."""
     template = job.template
-    line = (job.gate, template.worker, template.queue, template.priority, template.scheduled_at)
-    ahead[line] = ahead.get(line, 0) + 1
-    return "waiting" if ahead[line] > job.gate_width else "available"
+    alike = (job.gate, template.worker, template.queue, template.priority, template.scheduled_at)
+    ahead[alike] = ahead.get(alike, 0) + 1
+    return "waiting" if ahead[alike] > job.gate_width else "available"
 
 
 def _ulids(now: datetime, count: int) -> list[str]:

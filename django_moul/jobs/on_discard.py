@@ -1,7 +1,7 @@
 """The option `on_discard`: a job for another worker, whenever one of this worker's is given up on.
 
 The discard stores a recheck in its own transaction, and a node turns that into the new job. So
-unlike a signal it cannot be lost, and unlike `after` it costs nothing while jobs succeed.
+unlike a signal it outlasts a crash, and unlike `after` it costs nothing while jobs succeed.
 """
 
 from django_moul import masking, serialization
@@ -15,10 +15,10 @@ from django_moul.jobs.insert import Prepared, Template
 
 def recheck(db: Database, subjects: Subjects, workers: Workers) -> None:
     sql = "SELECT id, queue, priority, meta FROM @by_id(moul_job) WHERE id @in_list"
-    enqueue_within(db, [_follower(*row) for row in db.rows(sql, list(subjects["discarded"]))])
+    enqueue_within(db, [_job_about(*row) for row in db.rows(sql, list(subjects["discarded"]))])
 
 
-def _follower(job_id: str, queue: str, priority: int, stored_meta: str) -> Prepared:
+def _job_about(job_id: str, queue: str, priority: int, stored_meta: str) -> Prepared:
     """It has the discarded job's meta, and so its tenant. This node need not know its worker."""
     meta = serialization.loads(stored_meta)
     worker = meta.pop(ON_DISCARD_META_KEY)

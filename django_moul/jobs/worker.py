@@ -274,8 +274,8 @@ class Worker(Generic[P, R]):
         if paths := self.secret_paths():
             given["meta"][masking.PATHS_META_KEY] = paths
         given["meta"].pop(ON_DISCARD_META_KEY, None)
-        if follower := effective.get("on_discard"):
-            given["meta"][ON_DISCARD_META_KEY] = follower
+        if on_discard := effective.get("on_discard"):
+            given["meta"][ON_DISCARD_META_KEY] = on_discard
         for name in ("tags", "meta"):
             if name in given:
                 given[name] = serialization.dumps(given[name])

@@ -139,7 +139,7 @@ class Step(Internal):
 
 
 class Recheck(Internal):
-    """A note to the nodes that waiting jobs may be free to go; it commits with the reason why."""
+    """A note to the nodes to look at something again; it commits with the reason why."""
 
     kind = NameField(max_length=9)
     subject = NameField(max_length=64)
@@ -356,7 +356,7 @@ class Submission(Internal):
 
 
 class Selection(Internal):
-    """A chunk of the jobs that a confirmation page counted, which are all that it may act on."""
+    """A chunk of the keys that a confirmation page or a `background_action` is to act on."""
 
     token = NameField(max_length=32, db_index=True)
     created_at = MomentField()

@@ -224,11 +224,12 @@ def _revive_children(db: Database, parents: list[Row], now: datetime) -> None:
             wanted = set(same.values_list("id", flat=True))
             chosen = [row for row in rows if row.id in wanted]
             undone = {row.id for row in chosen} - {row.id for row in _call_off_undos(db, chosen)}
+            # `descendants` does not follow a job that is removed from its list.
             rows[:] = [row for row in rows if row.id not in undone]
-            rows = [row for row in chosen if row.id not in undone]
-            _revive(db, [row for row in rows if row.state == "discarded"], now)
+            revived = [row for row in chosen if row.id not in undone]
+            _revive(db, [row for row in revived if row.state == "discarded"], now)
             # One whose handler has yet to stop will run again, as it would after a shutdown.
-            db.update([row.id for row in rows if row.state == "executing"], cancelled_at=None)
+            db.update([row.id for row in revived if row.state == "executing"], cancelled_at=None)
 
 
 def _cancel(db: Database, rows: list[Row]) -> int:

@@ -88,7 +88,7 @@ class Filters:
 
 
 def has_state(name: str) -> Q:
-    """The name is one of `STATES`. Only with the function will a planner walk the jobs by age."""
+    """The name is one of `STATES`. `Lower` keeps a planner from reading a whole state's index."""
     has_failed = _HAS_FAILED if name in FAILURES else Q()
     return Q(In(Lower("state"), FAILURES.get(name, [name]))) & has_failed
 

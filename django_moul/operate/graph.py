@@ -55,10 +55,10 @@ def around(job_id: str) -> Graph:
     if newest:
         graph.is_whole = False
 
-    room = MAX_COUNTED_CHILDREN
+    left = MAX_COUNTED_CHILDREN
     for crowd in graph.crowds:
-        _count(crowd, room)
-        room -= crowd.states.total()
+        _count(crowd, left)
+        left -= crowd.states.total()
     return graph
 
 
@@ -78,12 +78,12 @@ def count_dead_children(parents: list[str]) -> Counter[str]:
 def _add_links(graph: Graph, ids: list[str]) -> None:
     upstream = Dependency.objects.filter(job_id__in=ids)
     wide = Step.objects.filter(job_id__in=ids, children__gt=MAX_LISTED_CHILDREN).order_by("-id")
-    room = MAX_CROWDS - len(graph.crowds)
-    waits = list(wide.values_list("job_id", "name", "children")[: room + 1])
-    for parent, step, total in waits[:room]:
+    left = MAX_CROWDS - len(graph.crowds)
+    waits = list(wide.values_list("job_id", "name", "children")[: left + 1])
+    for parent, step, total in waits[:left]:
         graph.crowds.append(Crowd(parent, step, total or 0))
         upstream = upstream.exclude(job_id=parent, step=step)
-    if len(waits) > room:
+    if len(waits) > left:
         graph.is_whole = False
 
     for dependencies in upstream, Dependency.objects.filter(upstream_id__in=ids):

@@ -1,4 +1,4 @@
-"""What the admin remembers between requests: forms that were sent, and jobs that were counted."""
+"""What the admin remembers between requests: forms that were sent, and rows that were chosen."""
 
 import secrets
 from datetime import timedelta

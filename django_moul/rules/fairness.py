@@ -50,8 +50,7 @@ def lane_of(key: str) -> str:
     return f"{digest(ascii(key))[:_DIGEST_LENGTH]}:{shown}".rstrip()
 
 
-def _are_among(jobs: list[Claim]) -> bool:
-    """Whether any of these jobs has a `fair` key."""
+def _any_has_fair_key(jobs: list[Claim]) -> bool:
     return bool([job for job in jobs if job.lane != PLAIN_LANE])
 
 
@@ -73,7 +72,7 @@ class Fairness(Rule):
     def pick(self, request: Request, count: int) -> list[Claim]:
         if request.queue not in self._queues:
             jobs = request.head(count)
-            if request.among is Among.SUSPECTS or not _are_among(jobs):
+            if request.among is Among.SUSPECTS or not _any_has_fair_key(jobs):
                 return jobs
         return self._pick_from_lanes(request, count)
 
@@ -94,7 +93,7 @@ class Fairness(Rule):
                 jobs.append(job)
             if len(jobs) == count:
                 break
-        if _are_among(jobs):
+        if _any_has_fair_key(jobs):
             self._queues.add(queue)
         else:
             self._queues.discard(queue)

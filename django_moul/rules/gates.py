@@ -11,7 +11,8 @@ So of two changes that race, the later one's recheck sees both. A recheck that l
 has seen a job that is running or available, which will leave the next, or else plans one itself.
 A job whose limit is only a rate leaves its gate as it starts, with a recheck if it sees any parked.
 
-Each function here sends the same statements for one gate as for a thousand.
+Gates are read together, a thousand in the same statements as one. Only a gate that several lanes
+share needs statements of its own.
 """
 
 from collections import defaultdict

@@ -22,7 +22,7 @@ async def tick(thread: DatabaseThread) -> None:
 
 
 async def prune_all(thread: DatabaseThread, sweeps: dict[str, Sweep]) -> None:
-    """Each batch is a call of its own, so that schedules can tick in between."""
+    """Each chunk is a call of its own, so that schedules can tick in between."""
     batches = prune(_keep, sweeps)
     while await thread.call(lambda db: next(batches, None)) is not None:
         pass
@@ -31,7 +31,7 @@ async def prune_all(thread: DatabaseThread, sweeps: dict[str, Sweep]) -> None:
 
 
 def prune(keep: Callable[[str], float], sweeps: dict[str, Sweep] | None = None) -> Iterator[int]:
-    """Works a batch at each step, and yields how many jobs that deleted."""
+    """Works a chunk at each step, and yields how many jobs that deleted."""
     for pruner in features.PRUNERS:
         while pruner(database(), transitions.now()):
             yield 0
