@@ -148,7 +148,7 @@ def _record_each(db: Database, rows: list[Row], outcomes: list[Outcome], now: da
             continue
         change = _next_state(db, row, outcome, now) | {"claim": None}
         if outcome.progress:
-            change["progress"] = outcome.progress
+            change.setdefault("progress", outcome.progress)  # A wait or a restart may set its own.
         change |= _suspicion(row, outcome)
         moves.append((row, change))
         if outcome.ending in FAILURES and not row.cancelled:

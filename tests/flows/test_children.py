@@ -269,3 +269,14 @@ def test_one_slot_is_enough_for_a_parent_and_its_children(site):
     emit("go", 1)
     site.burst("--concurrency", 1)
     assert job.get_result(0) == 8
+
+
+def test_a_wait_for_children_replaces_the_handlers_own_progress(db):
+    @worker
+    def parent():
+        current_job().progress(50, 100)
+        current_job().run_many("parts", [echo.using(queue="unserved").prepare()] * 3)
+
+    job = parent.enqueue()
+    drain(queues=["default"])
+    assert fresh(job).progress == {"done": 0, "total": 3, "message": "", "step": "parts"}

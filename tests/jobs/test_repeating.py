@@ -87,3 +87,12 @@ def test_on_discard_follows_each_discard_that_the_handler_did_not_choose():
     followed = happened("mourn", meta={"tenant": 7}, queue="mine")
     assert sorted(event.of for event in followed) == sorted([cancelled.id, expired.id, failed.id])
     assert Job.objects.filter(worker="mourn").count() == 3
+
+
+def test_meta_that_quotes_another_jobs_on_discard_holds_up_nothing():
+    quoting = echo.using(meta={"parent": {"_on_discard": "mourn"}}).enqueue()
+    dependant = echo.using(after=quoting, when="finished").enqueue(7)
+    quoting.cancel()
+    drain()
+    assert dependant.get_result(0) == 7
+    assert Job.objects.count() == 2
