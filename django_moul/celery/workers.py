@@ -38,6 +38,7 @@ from django_moul import (
 )
 from django_moul.celery import app, limits, losses, messages, revoking, store
 from django_moul.celery.messages import Arguments, Raw
+from django_moul.core.transitions import ON_DISCARD_META_KEY
 from django_moul.jobs import registry
 from django_moul.jobs.enqueue import enqueue_one
 from django_moul.jobs.insert import Prepared
@@ -48,8 +49,8 @@ OPTIONS = ("limit", "fair", "timeout", "expires", "keep", "log", "tags")  # For 
 
 
 def jobs() -> JobQuerySet:
-    """The jobs that are Celery's tasks."""
-    return Job.objects.filter(meta__has_key="task_id").exclude(worker=losses.report.name)
+    """The jobs that are Celery's tasks. No other job has its losses reported to Celery."""
+    return Job.objects.filter(**{f"meta__{ON_DISCARD_META_KEY}": losses.report.name})
 
 
 # Declaring

@@ -208,7 +208,8 @@ def _add_job(job: "Claim | Job", get_masker: Callable[[], Masker], event: Any, h
     args = masker.args
     if _may_send_arguments():
         described["args"] = args
-    hidden_names = {name for name in args if "args" not in described or args[name] == MASK}
+    by_name = args | masker.named_args  # A task's are stored as `args` and `kwargs`.
+    hidden_names = {name for name in by_name if "args" not in described or by_name[name] == MASK}
     event.setdefault("contexts", {})["job"] = described
     event.setdefault("transaction", job.worker)
     if record := hint.get("log_record"):

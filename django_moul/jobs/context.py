@@ -148,6 +148,7 @@ class PlainJob:
         """From here on, treat the job as if its `max_attempts` were 1.
 
         False if the job has been cancelled or lost, in which case the handler should return.
+        It is refused in a transaction, and in a batch handler.
         """
         only = "AND claim = ? AND cancelled_at IS NULL"
         if self.cancelled:

@@ -288,7 +288,7 @@ def test_what_a_serializer_hides_is_not_stored_in_the_open(monkeypatch):
 def test_a_queue_has_a_length_and_purging_leaves_other_jobs():
     from tests.app.workers import echo as native
 
-    native.using(queue="celery").enqueue()
+    native.using(queue="celery", meta={"task_id": 17}).enqueue()
     add.delay(1)
     with app.connection_for_write() as connection:
         channel = connection.default_channel

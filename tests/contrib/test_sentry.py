@@ -193,6 +193,10 @@ def test_a_task_has_one_publish_span_beside_the_sdks_django_integration(site):
     (task,), (published,) = happened("enqueued"), sentry.spans("queue.publish")
     assert published.data["messaging.message.id"] == task.id
     assert [span.parent for span in sentry.spans("queue.process")] == [published.id]
+    (event,) = sentry.events(task.id)
+    assert event["exception"]["values"][-1]["stacktrace"]["frames"][-1]["vars"] == {
+        "how": "********"
+    }
 
 
 @pytest.mark.slow

@@ -185,4 +185,16 @@ def test_a_worker_whose_signature_cannot_be_read_holds_up_only_its_own_jobs(site
     process = site.worker(MOUL={"IMPORTS": ["builtin"]}, env={"PYTHONPATH": path})
     reaches(other, "completed")
     assert exceptions(reaches(unreadable, "scheduled")) == ["CannotRun"]
-    until(lambda: "The parameters of unreadable cannot be read" in process.output)
+    until(lambda: "options of unreadable cannot be read" in process.output)
+
+
+@pytest.mark.on("sqlite")
+def test_settings_that_do_not_fit_a_late_import_hold_up_only_its_own_jobs(site, tmp_path):
+    (tmp_path / "late.py").write_text("from django_moul import worker\n@worker\ndef job(): ...\n")
+    unfit = echo.enqueue()
+    Job.objects.update(worker="late.job", args={})
+    other = echo.enqueue()
+    path = os.pathsep.join([str(tmp_path), os.getcwd()])
+    site.worker(MOUL={"WORKERS": {"late.*": {"secret": ["password"]}}}, env={"PYTHONPATH": path})
+    reaches(other, "completed")
+    assert exceptions(reaches(unfit, "scheduled")) == ["CannotRun"]

@@ -96,3 +96,43 @@ def test_meta_that_quotes_another_jobs_on_discard_holds_up_nothing():
     drain()
     assert dependant.get_result(0) == 7
     assert Job.objects.count() == 2
+
+
+def test_requeue_gives_no_other_arguments_to_a_job_with_steps():
+    @worker(name="pages", max_attempts=1)
+    def pages(page):
+        if current_job().step("fetch", lambda: page == 1) and page < 5:
+            raise Requeue(pages.prepare(page + 1))
+
+    pages.enqueue(1)
+    with pytest.raises(InvalidJob, match="restart"):
+        drain()
+
+
+@pytest.mark.parametrize("misuse", ["Requeue", "forbid_repeat"])
+def test_a_batch_handler_cannot_speak_for_one_job(misuse):
+    @worker(name="batched", backoff=lambda attempt: 60)
+    def batched(number): ...
+
+    @batched.batch(size=2, wait=0)
+    def both(jobs):
+        if misuse == "Requeue":
+            raise Requeue(batched.using(delay=60).prepare(9))
+        current_job().forbid_repeat()
+
+    batched.enqueue(1)
+    batched.enqueue(2)
+    drain(raise_errors=False)
+    jobs = Job.objects.order_by("sequence")
+    assert [job.args["number"] for job in jobs] == [1, 2]
+    assert all(misuse in (job.error or "") for job in jobs)
+
+
+def test_forbid_repeat_is_refused_where_a_rollback_would_undo_it():
+    @worker(name="undone", atomic=True, max_attempts=1)
+    def undone():
+        current_job().forbid_repeat()
+
+    undone.enqueue()
+    with pytest.raises(InvalidJob, match="transaction"):
+        drain()

@@ -28,10 +28,11 @@ from django_moul.exceptions import CannotRun, Discard, InvalidJob, Requeue, Retr
 from django_moul.flows.failures import leaves
 from django_moul.flows.running_job import RunningJob
 from django_moul.flows.step_writer import StepWriter
+from django_moul.flows.storing import transaction_depths
 from django_moul.jobs import layers
 from django_moul.jobs.insert import Prepared
 from django_moul.jobs.worker import Worker, default_backoff
-from django_moul.models import Job
+from django_moul.models import Job, alias
 
 Call = Callable[[], Any]  # A handler with its arguments bound.
 
@@ -110,6 +111,8 @@ class Attempt(RunningJob):
             self.deadline = self.started + self.claim.timeout
 
     def forbid_repeat(self) -> bool:
+        if transaction_depths().get(alias(), 0) > self.outer_depths.get(alias(), 0):
+            raise InvalidJob("forbid_repeat() is refused in a transaction, which could undo it.")
         is_ours = super().forbid_repeat()
         if self.surroundings.ledger:  # It tells the supervisor which jobs a stop must wait for.
             self.surroundings.ledger.note_start(self.cell, self.claim)
@@ -167,6 +170,10 @@ class Attempt(RunningJob):
         job = requeue.prepared
         if type(job) is not Prepared or job.template.worker != self.handler.name:
             raise InvalidJob(f"Requeue takes what prepare() of {self.worker} returns.")
+        if self.is_flow and self.replay.position and job.args != self.claim.args:
+            raise InvalidJob(
+                "Requeue would keep this job's steps under new arguments; use restart()."
+            )
         outcome = self._outcome(Ending.SNOOZED)
         outcome.changes = job.as_requeued()
         if requeue.__cause__:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from django_moul.core.outcomes import Claim, Ending, Outcome, members
 from django_moul.engine.attempt.attempt import Attempt, Call, Surroundings
 from django_moul.engine.attempt.rows import loading_first
-from django_moul.exceptions import CannotRun, Discard, InvalidJob
+from django_moul.exceptions import CannotRun, Discard, InvalidJob, Requeue
 from django_moul.jobs.arguments import POSITIONAL
 from django_moul.jobs.batching import BatchItem
 from django_moul.jobs.model_arguments import Rows
@@ -88,6 +88,12 @@ class BatchAttempt(Attempt):
 
     def stream(self, chunk: object) -> NoReturn:
         self._refuse("stream()")
+
+    def forbid_repeat(self) -> NoReturn:
+        self._refuse("forbid_repeat()")
+
+    def _requeued(self, requeue: Requeue) -> NoReturn:
+        self._refuse("Requeue")
 
     @property
     def replay(self) -> NoReturn:

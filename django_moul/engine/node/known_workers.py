@@ -60,8 +60,11 @@ class KnownWorkers(dict[str, Worker[..., Any] | None]):
     def _read_signature(self, name: str, worker: Worker[..., Any]) -> None:
         """If this raised, the node would claim nothing. So such a worker counts as absent."""
         try:
+            worker.effective_options()  # The settings may not fit a worker that is imported late.
             self._signatures[name] = worker.arguments.checksum
         except Exception:
             if name not in self._unreadable:
                 self._unreadable.add(name)
-                logger.exception("The parameters of %s cannot be read, so it cannot run.", name)
+                logger.exception(
+                    "The parameters or options of %s cannot be read, so it cannot run.", name
+                )

@@ -8,6 +8,7 @@ from django_moul.core import transitions
 from django_moul.core.threads import DatabaseThread
 from django_moul.db import database
 from django_moul.engine import features
+from django_moul.exceptions import InvalidJob
 from django_moul.jobs import registry
 from django_moul.operate.prune import Sweep, prune_jobs
 from django_moul.schedules import periodic
@@ -40,5 +41,8 @@ def prune(keep: Callable[[str], float], sweeps: dict[str, Sweep] | None = None) 
 
 def _keep(name: str) -> float:
     worker = registry.find(name)
-    keep = worker.option("keep") if worker else None
+    try:
+        keep = worker.option("keep") if worker else None
+    except InvalidJob:  # Its options are wrong, as the nodes report. Other jobs must still go.
+        return conf.FOR_EVER
     return conf.settings().keep_completed if keep is None else float(keep)
