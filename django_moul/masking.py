@@ -100,7 +100,10 @@ def is_secret(name: str) -> bool:
 
 def erase(args: Any, meta: Any) -> list[Any]:
     """Overwrite the arguments that the worker's `secret` option names, and return their values."""
-    places = [place for path in meta.get(PATHS_META_KEY, ()) for place in _follow(path, args)]
+    paths = meta.get(PATHS_META_KEY)
+    if not isinstance(paths, list) or not all(path and isinstance(path, list) for path in paths):
+        return []  # Before this key was reserved, a project could keep anything under it.
+    places = [place for path in paths for place in _follow(path, args)]
     erased = [holder[key] for holder, key in places]
     for holder, key in places:
         holder[key] = MASK

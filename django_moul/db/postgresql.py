@@ -103,8 +103,7 @@ class PostgreSQL(Database):
 
     def adapt(self, value: Any) -> Any:
         if type(value) is list:
-            # An array's text is far quicker to send than the driver's own arrays.
-            return f"{{{serialization.dumps(value)[1:-1]}}}"
+            return _array_text(value)
         return value.isoformat() if isinstance(value, datetime) else value
 
     def moment(self, value: datetime | str) -> datetime:
@@ -211,6 +210,15 @@ class Psycopg3(PostgreSQL):
             result = session.exec_(f"BEGIN ISOLATION LEVEL READ COMMITTED;{settings}".encode())
             if result.status != psycopg.pq.ExecStatus.COMMAND_OK:
                 raise psycopg.OperationalError(result.error_message.decode(errors="replace"))
+
+
+def _array_text(items: list[Any]) -> str:
+    """An array's text is far quicker to send than the driver's own arrays."""
+    listed = serialization.dumps(items)[1:-1]
+    if "\\" in listed:  # In an array, JSON's escape for a tab would be read as the letter t.
+        escaped = [item.replace("\\", "\\\\").replace('"', '\\"') for item in items]
+        listed = ",".join(f'"{item}"' for item in escaped)
+    return f"{{{listed}}}"
 
 
 def _engine_settings(command: str) -> str:

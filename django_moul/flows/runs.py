@@ -20,9 +20,12 @@ class Journals(Rule):
             journals = journal.read(request.db, ids)
             for job in jobs:
                 job.journal = journals.get(job.id)
-            newest = [entries[-1] for entries in journals.values()]
+            # The wait need not be the newest entry, since its generator of jobs may take steps.
             waits = {
-                each.job_id: each for each in newest if each.kind == "children" and each.is_open
+                entry.job_id: entry
+                for entries in journals.values()
+                for entry in entries
+                if entry.kind == "children" and entry.is_open
             }
             if waits:
                 children.answer(request.db, waits)

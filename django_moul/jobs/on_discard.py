@@ -26,7 +26,7 @@ def _job_about(job_id: str, queue: str, priority: int, stored_meta: str) -> Prep
     """It has the discarded job's meta, and so its tenant. This node need not know its worker."""
     meta = serialization.loads(stored_meta)
     worker = meta.pop(ON_DISCARD_META_KEY, None)
-    if worker is None:  # The discard saw the key in the text of the meta, but it lies deeper.
+    if not isinstance(worker, str):  # The discard only saw the key somewhere in the meta's text.
         return None
     meta.pop(masking.PATHS_META_KEY, None)
     template = Template(

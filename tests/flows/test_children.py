@@ -280,3 +280,27 @@ def test_a_wait_for_children_replaces_the_handlers_own_progress(db):
     job = parent.enqueue()
     drain(queues=["default"])
     assert fresh(job).progress == {"done": 0, "total": 3, "message": "", "step": "parts"}
+
+
+def test_the_generator_of_children_may_take_a_step(db):
+    @worker
+    def parent():
+        def jobs():
+            yield from map(echo.prepare, current_job().step("ids", lambda: [1, 2]))
+
+        return [child.result for child in current_job().run_many("all", jobs())]
+
+    job = parent.enqueue()
+    drain()
+    assert job.get_result(0) == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["a\tb", "a\nb", 'a\\t"b', "a\x01b"])
+def test_a_child_is_found_whatever_its_steps_name_holds(db, name):
+    @worker
+    def parent():
+        return current_job().run(name, echo.prepare("result"))
+
+    job = parent.enqueue()
+    drain()
+    assert job.get_result(0) == "result"

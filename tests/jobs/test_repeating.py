@@ -136,3 +136,11 @@ def test_forbid_repeat_is_refused_where_a_rollback_would_undo_it():
     undone.enqueue()
     with pytest.raises(InvalidJob, match="transaction"):
         drain()
+
+
+def test_meta_from_before_its_keys_were_reserved_does_no_harm():
+    kept, cancelled = echo.enqueue(7), echo.enqueue()
+    Job.objects.update(meta={"_hidden": True, "_on_discard": {"notify": 1}})
+    cancelled.cancel()
+    drain()
+    assert (kept.get_result(0), Job.objects.count()) == (7, 2)
