@@ -79,8 +79,7 @@ def stage(db: Database) -> int:
     """Make a chunk of due jobs available, and count them. Locked ones have to wait."""
     count = 0
     for state in _STATES:
-        source = f"{_LATER.format(state)} AND scheduled_at <= ? ORDER BY scheduled_at LIMIT ?"
-        rows = db.many_rows("id, queue", f"{source} @skip_locked", transitions.now(), CHUNK)
+        rows = db.lock_due(state, transitions.now())
         db.update([job_id for job_id, _ in rows], state="available", waits_for=None)
         db.wake_all({queue for _, queue in rows})
         count += len(rows)

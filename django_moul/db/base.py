@@ -25,6 +25,8 @@ Types = Mapping[str, str]  # Columns' names, and their types as PostgreSQL spell
 
 CHUNK = 1000  # Rows that one transaction changes, so that none holds locks for long.
 LANE_ORDER = "scheduled_at, sequence"
+DUE = """moul_job @index(moul_later) WHERE state = '{}' AND scheduled_at <= ?
+    ORDER BY scheduled_at LIMIT ?"""
 EVERY_VALUE = 2**31 - 1
 # Keys share this many locks, so that a cluster cannot fill PostgreSQL's table of them.
 KEY_LOCKS = 2048
@@ -280,6 +282,10 @@ class Database:
         if self.has_one_writer or not ids:
             return ids
         return self.column(f"SELECT id FROM @by_id({table}) WHERE id @in_list @skip_locked", ids)
+
+    def lock_due(self, state: str, now: datetime) -> Sequence[tuple[str, str]]:
+        """Lock up to a chunk of the longest due jobs that are free, for their ids and queues."""
+        return self.many_rows("id, queue", f"{DUE.format(state)} @skip_locked", now, CHUNK)
 
     def keep(self, ids: list[str]) -> list[str]:
         """Which of these jobs exist. None is pruned until this transaction ends."""

@@ -1,13 +1,14 @@
 """MySQL and MariaDB, where a statement that strays from its index waits on unrelated rows."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
-from django_moul.db.base import EVERY_VALUE, KEY_LOCKS, Database, Keys, chunks
+from django_moul.db.base import CHUNK, DUE, EVERY_VALUE, KEY_LOCKS, Database, Keys, chunks
 from django_moul.timing import timing
 
 STRIDE_ROWS = 100  # Reading this many index entries costs about as much as one more statement.
@@ -71,6 +72,20 @@ class MySQL(Database):
             given = " UNION ALL ".join(["SELECT ? AS wanted"] * len(some))
             joined = f"({given}) AS given STRAIGHT_JOIN @by_id({table}) ON id = wanted"
             self.execute(f"DELETE {table} FROM {joined}", *some)
+
+    def lock_due(self, state: str, now: datetime) -> Sequence[tuple[str, str]]:
+        # They are locked by id. A locking scan would keep the index entries of the rows that it
+        # skips, and of one beyond its range, and could deadlock with whoever changes those rows.
+        lock = """SELECT id, queue FROM @by_id(moul_job)
+            WHERE id @in_list AND state = ? AND scheduled_at <= ? @skip_locked"""
+        find = f"SELECT id FROM {DUE.format(state)} OFFSET ?"
+        passed = 0
+        while ids := self.column(find, now, CHUNK, passed):
+            rows = self.rows(lock, ids, state, now)
+            if rows or len(ids) < CHUNK:
+                return rows
+            passed += CHUNK
+        return []
 
     def keep(self, ids: list[str]) -> list[str]:
         # Only completed jobs are locked, since MySQL's weakest lock would also hold up a node.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 
 import pytest
-from django.db import connection, connections
+from django.db import connection, connections, transaction
 
 from django_moul import Debounce, Limit, current_job, emit, enqueue_many, pause, resume, worker
 from django_moul.models import Job, Node, RateUse
@@ -112,6 +112,10 @@ def claiming(db, cycle):
     cycle.claim(db, "default", 1)
 
 
+def releasing(db, cycle):
+    cycle.release_due(db)
+
+
 def test_a_key_that_another_node_is_deciding_on_holds_up_no_other(transactional_db):
     jobs = [single.enqueue(key) for key in "aab"]
     with uncommitted(claiming):
@@ -201,10 +205,34 @@ def test_a_dependant_is_released_when_two_nodes_each_see_one_upstream_job_end(tr
     by_hand.catch_up()
     first, second = by_hand.claim(2)
     by_hand.end(first)
-    with uncommitted(lambda db, cycle: cycle.release_due(db)):
+    with uncommitted(releasing):
         by_hand.end(second)
         by_hand.catch_up()
     until(lambda: by_hand.catch_up() or states(dependant) == ["available"], 5)
+
+
+def test_a_node_keeps_no_lock_on_a_due_job_that_it_passed_over(transactional_db, clock):
+    locked, free = (echo.using(delay=1).enqueue() for _ in range(2))
+    clock.tick(2)
+    with transaction.atomic():
+        Job.objects.select_for_update().get(pk=locked.id)
+        with uncommitted(releasing):
+            if connection.vendor == "mysql":
+                connection.cursor().execute("SET innodb_lock_wait_timeout = 1")
+            locked.cancel()
+    connection.close()
+    assert states(locked, free) == ["discarded", "available"]
+
+
+def test_due_jobs_get_past_any_number_that_are_locked(transactional_db, clock):
+    enqueue_many([echo.using(delay=1).prepare()] * 2500)
+    free = echo.using(delay=2).enqueue()
+    clock.tick(3)
+    with transaction.atomic():
+        Job.objects.exclude(pk=free.id).cancel()
+        with uncommitted(releasing):
+            pass
+    assert states(free) == ["available"]
 
 
 def ask(sql):
