@@ -227,6 +227,15 @@ def test_every_way_to_fail_is_an_error_and_one_signal(site):
         assert until(partial(finishes, result)) == [("FAILED", seen)]
 
 
+def test_the_console_does_not_take_djangos_lines_for_the_tasks_own(site):
+    process = site.worker(TASKS=TASKS, DEBUG=False)
+    reaches(identity.enqueue(), "SUCCESSFUL")
+    reaches(double_dictionary.enqueue([]), "FAILED")
+    process.stop()
+    assert process.output.count("Traceback") == 1
+    assert "Task id=" not in process.output
+
+
 def test_the_three_signals_tell_of_a_success(listening):
     for result in identity.enqueue(), aintrospect.enqueue():
         drain()

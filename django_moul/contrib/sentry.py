@@ -16,6 +16,7 @@ from asgiref.sync import sync_to_async
 
 from django_moul import conf, runtime, serialization, signals
 from django_moul.core import callbacks
+from django_moul.core.logs import TASK_LOGGERS
 from django_moul.core.outcomes import Claim
 from django_moul.exceptions import JobInterrupted
 from django_moul.masking import MASK, Masker
@@ -32,7 +33,6 @@ DJANGO_ORIGIN = "auto.http.django"
 PUBLISH = "queue.publish"
 FLUSH_SECONDS = 1
 MAIL_WORKER = "django_moul.mail.send"
-TASK_LOGGERS = ("django.tasks", "django_tasks")
 FREE_TEXT = ("message", "logentry", "breadcrumbs", "extra")  # The parts of an event that have it.
 
 _INTERRUPTED = f"{JobInterrupted.__module__}.{JobInterrupted.__qualname__}"

@@ -18,7 +18,7 @@ from django.core.exceptions import SynchronousOnlyOperation
 from django_moul import patches
 from django_moul.core import callbacks
 from django_moul.core.failures import Failure, storable, truncate_and_escape
-from django_moul.core.logs import MAX_LINES
+from django_moul.core.logs import MAX_LINES, TASK_LOGGERS
 from django_moul.core.outcomes import Ending, Line
 from django_moul.core.threads import is_this_thread_protected
 from django_moul.exceptions import Discard
@@ -88,7 +88,7 @@ def _handle(attempt: "Attempt", logger: logging.Logger, record: logging.LogRecor
         return
     if isinstance(kept, logging.LogRecord):
         record = kept
-    if not _is_ours(logger):
+    if not _is_about_jobs(logger):
         if record.levelno >= _stored_level(attempt):
             # setdefault is atomic, and several of the handler's threads may be logging.
             buffer = attempt.log or vars(attempt).setdefault("log", LogBuffer())
@@ -124,14 +124,15 @@ def _console_level() -> float:
     return max(logging.INFO, _console.level) if _console else math.inf
 
 
-def _is_ours(logger: logging.Logger) -> bool:
-    """Our records reach the console in the usual way, and a failure is stored with its job."""
-    return logger.name.partition(".")[0] == "django_moul"
+def _is_about_jobs(logger: logging.Logger) -> bool:
+    """Such records are not the handler's. Ours reach the console in the usual way, and Django's
+    lines about each task would only repeat them."""
+    return logger.name.partition(".")[0] == "django_moul" or logger.name in TASK_LOGGERS
 
 
 def _is_silenced(logger: logging.Logger, level: int) -> bool:
     """Whether the project chose to drop such records. The root's level is no such choice."""
-    if logger.disabled or level <= logger.manager.disable or _is_ours(logger):
+    if logger.disabled or level <= logger.manager.disable or _is_about_jobs(logger):
         return True
     while logger.parent:
         if logger.level:
