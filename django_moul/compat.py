@@ -14,6 +14,8 @@ from django.db import connections
 from django.db.models.functions.datetime import TruncBase as TruncBase  # Of TruncDate and the rest.
 from django.db.utils import load_backend
 
+TASK_LOGGERS = ("django.tasks", "django_tasks")  # Where Django and its backport tell of each task.
+
 
 def sqlite_module() -> Any:
     """The driver through which Django's SQLite backend connects. Some sites put in another."""

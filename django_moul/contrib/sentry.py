@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 from asgiref.sync import sync_to_async
 
 from django_moul import conf, runtime, serialization, signals
+from django_moul.compat import TASK_LOGGERS
 from django_moul.core import callbacks
-from django_moul.core.logs import TASK_LOGGERS
 from django_moul.core.outcomes import Claim
 from django_moul.exceptions import JobInterrupted
 from django_moul.masking import MASK, Masker

@@ -9,7 +9,6 @@ from django_moul.fields import as_django_time
 from django_moul.models import LogLine
 
 MAX_LINES = 1000  # For each job, over all its attempts. The newest are kept.
-TASK_LOGGERS = ("django.tasks", "django_tasks")  # Where Django tells of each task.
 LINES_A_STATEMENT = 100  # So that the longest lines still fit one of MySQL's packets.
 
 

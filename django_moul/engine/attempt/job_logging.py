@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, cast
 from django.core.exceptions import SynchronousOnlyOperation
 
 from django_moul import patches
+from django_moul.compat import TASK_LOGGERS
 from django_moul.core import callbacks
 from django_moul.core.failures import Failure, storable, truncate_and_escape
-from django_moul.core.logs import MAX_LINES, TASK_LOGGERS
+from django_moul.core.logs import MAX_LINES
 from django_moul.core.outcomes import Ending, Line
 from django_moul.core.threads import is_this_thread_protected
 from django_moul.exceptions import Discard
