@@ -201,7 +201,9 @@ def test_a_thousand_async_jobs_at_once_share_a_few_connections(site):
     databases = {"default": site.database | {"CONN_MAX_AGE": 60}}
     process, seen = site.worker("--burst", "--concurrency", 1000, DATABASES=databases), []
     until(lambda: seen.append(sessions()) or process.poll() is not None, 60)
-    assert 4 < max(seen) <= SUPERVISOR + 1 + 32 + 1
+    # A busy machine can stall the holders. The node then adds a connection after one second,
+    # another after two more and so on, which comes to ten in the minute that this may take.
+    assert 4 < max(seen) <= SUPERVISOR + 1 + 32 + 10
     assert set(Job.objects.values_list("state", "attempt")) == {("completed", 1)}
 
 
