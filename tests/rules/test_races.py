@@ -1,6 +1,7 @@
 """Nodes that decide at the same moment, with no lock that they all share."""
 
 import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -255,7 +256,7 @@ def assert_no_deadlock_since(before):
     # MySQL has one count for all its databases, and other tests may be running in those.
     is_elsewhere = latest and f"`{connection.settings_dict['NAME']}`" not in latest
     # MariaDB can take a statement for a waiter in the instant before it skips a locked row.
-    is_false_alarm = " FOR UPDATE SKIP LOCKED\n" in latest
+    is_false_alarm = re.search(r" FOR UPDATE SKIP LOCKED\)?\n", latest)
     assert count == before or is_elsewhere or is_false_alarm, latest
 
 
